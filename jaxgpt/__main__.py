@@ -1,0 +1,3 @@
+from jaxgpt.cli.main import run
+
+run()

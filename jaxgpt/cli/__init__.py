@@ -1,0 +1,1 @@
+"""Flags in, one library call, text or JSON out. Importing this loads no JAX."""

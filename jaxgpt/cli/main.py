@@ -1,0 +1,86 @@
+"""The `jaxgpt` command."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import msgspec
+
+import jaxgpt
+from jaxgpt.cli import runs
+from jaxgpt.cli.flags import Parser
+from jaxgpt.cli.output import printable
+from jaxgpt.errors import UserError
+
+COMMANDS = {
+    "train": (runs.train_flags, runs.train),
+    "sample": (runs.sample_flags, runs.sample),
+    "eval": (runs.eval_flags, runs.evaluate),
+}
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="jaxgpt", description="Fast, repeatable experiments on small GPTs.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (add_flags, command) in COMMANDS.items():
+        sub = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        add_flags(sub)
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.add_argument(
+            "--plugin",
+            action="append",
+            default=[],
+            metavar="FILE",
+            help="a Python file that registers parts of your own",
+        )
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run one command, and give its exit status."""
+    try:
+        args = build_parser().parse_args(arguments or ["--help"])
+        jaxgpt.enable_cache()
+        for plugin in args.plugin:
+            jaxgpt.load_plugin(plugin)
+        output = COMMANDS[args.command][1](args)
+        # msgspec writes a number that is not finite as null.
+        print(msgspec.json.encode(output.fields).decode() if args.json else printable(output.text))
+        if output.failure:
+            raise UserError(output.failure)
+    except UserError as error:
+        print("jaxgpt: error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        print(printable(str(stop)) or "Interrupted.", file=sys.stderr)
+        return 128 + getattr(stop, "number", signal.SIGINT)
+    return 0
+
+
+def run() -> NoReturn:
+    """The entry point: `main`, with what is global to the process."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    log = logging.getLogger("jaxgpt")
+    log.addHandler(Notes())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Imports and tracing make many objects and little garbage; looking for it costs a tenth.
+    gc.set_threshold(1_000_000)
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `jaxgpt sample RUN | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    gc.freeze()  # Nor need the interpreter look for it on the way out.
+    sys.exit(status)

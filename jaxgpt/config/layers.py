@@ -1,0 +1,108 @@
+"""Building a config in layers: a preset, then a file, then single keys."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jaxgpt.config.schema import Config
+from jaxgpt.errors import UserError, unknown
+
+Settings = Mapping[str, Any]
+"""Values by dotted key (`{"optim.lr": 0.1}`), nested (`{"optim": {"lr": 0.1}}`) or both."""
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+
+
+def flatten(settings: Settings | Config, prefix: str = "") -> dict[str, Any]:
+    """The same values, by dotted key."""
+    flat = {}
+    for key, value in _plain(settings).items():
+        value = _plain(value)
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def override(config: Config, settings: Settings | None = None, **more: Any) -> Config:
+    """A checked copy of `config` with some keys changed."""
+    tree = msgspec.to_builtins(config)
+    for key, value in (flatten(settings or {}) | flatten(more)).items():
+        if key not in KEYS:
+            raise unknown("setting", key, KEYS)
+        section, _, name = key.rpartition(".")
+        # Values from np.logspace and the like count as plain numbers.
+        value = value.tolist() if hasattr(value, "tolist") else value
+        try:
+            (tree[section] if section else tree)[name] = msgspec.convert(value, KEYS[key])
+        except msgspec.ValidationError as error:
+            raise UserError(f"{key} cannot be {value!r}: {_expected(key, error)}") from None
+    try:
+        return msgspec.convert(tree, Config)
+    except msgspec.ValidationError as error:
+        raise UserError(str(error.__cause__ or error)) from None
+
+
+def _expected(key: str, error: Exception) -> str:
+    choices = msgspec.json.schema(KEYS[key]).get("enum")
+    return f"choose from {', '.join(choices)}" if choices else str(error).replace("`", "").lower()
+
+
+def preset(name: str = "microgpt", settings: Settings | None = None, **more: Any) -> Config:
+    """A named config, with any changes: `preset("makemore", {"optim.lr": 1e-3}, seed=1)`."""
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    return override(override(Config(), read_toml(PRESETS[name])), settings, **more)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid UTF-8 TOML: {error}") from None
+
+
+def is_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def anchor_paths(settings: Settings, folder: Path) -> dict[str, Any]:
+    """Flat settings whose file names are absolute, taking relative ones from `folder`."""
+    flat = flatten(settings)
+    for key, suffix in (("data.path", ""), ("data.tokenizer", ".json")):
+        value = flat.get(key)
+        if value and isinstance(value, str) and value.endswith(suffix) and not is_url(value):
+            flat[key] = str((folder / Path(value).expanduser()).resolve())
+    return flat
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A config file's keys. Its paths are relative to the file."""
+    return anchor_paths(read_toml(path), path.parent)
+
+
+def _keys(section: type[msgspec.Struct], prefix: str = "") -> dict[str, Any]:
+    keys = {}
+    for field in msgspec.structs.fields(section):
+        if isinstance(field.default, msgspec.Struct):
+            keys.update(_keys(field.type, f"{field.name}."))
+        else:
+            keys[prefix + field.name] = field.type
+    return keys
+
+
+KEYS = _keys(Config)
+"""The annotated type of every dotted key."""

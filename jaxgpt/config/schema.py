@@ -1,0 +1,156 @@
+"""Every setting: its type, range, default and meaning. The defaults are microgpt's."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from jaxgpt.errors import UserError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+# The upper bound keeps out infinity, and whatever float32 would turn into it.
+Amount = Annotated[float, Meta(ge=0, le=3e38)]
+Positive = Annotated[float, Meta(ge=1e-30, le=3e38)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+
+
+def doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Data(Section, frozen=True):
+    """What to train on."""
+
+    path: Annotated[str, doc("a text file or URL; empty for the bundled names")] = ""
+    mode: Annotated[Literal["lines", "stream"], doc("a document per line, or one text")] = "lines"
+    tokenizer: Annotated[str, doc("char, word or byte")] = "char"
+    valid: Annotated[Fraction, doc("share held out for validation")] = 0.05
+    test: Annotated[Fraction, doc("share held out for testing")] = 0.05
+    encoding: Annotated[str, doc("the file's text encoding")] = "utf-8"
+
+    def __post_init__(self) -> None:
+        if self.valid + self.test >= 1:
+            raise UserError("data.valid and data.test leave nothing to train on; lower them")
+
+
+class Model(Section, frozen=True):
+    """The architecture. Each distinct value compiles its own program."""
+
+    vocab_size: Annotated[Count, doc("filled in from the tokenizer")] = 27
+    layers: Annotated[Count, doc("transformer blocks")] = 1
+    width: Annotated[Count, doc("size of the residual stream")] = 16
+    heads: Annotated[Count, doc("attention heads; they must divide the width")] = 4
+    context: Annotated[Count, doc("tokens that the model sees at once")] = 16
+    norm: Annotated[str, doc("rms, layer, none or a plugin's")] = "rms"
+    activation: Annotated[
+        str, doc("relu, relu2, gelu, gelu_tanh, silu, swiglu, geglu or a plugin's")
+    ] = "relu"
+    mlp: Annotated[str, doc("dense or a plugin's")] = "dense"
+    mlp_ratio: Annotated[Positive, doc("hidden units per unit of width")] = 4.0
+    attention: Annotated[str, doc("softmax or a plugin's")] = "softmax"
+    position: Annotated[Literal["learned", "rope"], doc("how positions are encoded")] = "learned"
+    dropout: Annotated[Fraction, doc("on embeddings, attention weights and branches")] = 0.0
+    attention_bias: Annotated[bool, doc("biases on the attention projections")] = False
+    mlp_bias: Annotated[bool, doc("biases in the MLP")] = False
+    output_bias: Annotated[bool, doc("a bias on the logits")] = False
+    norm_gain: Annotated[bool, doc("a learned gain after each norm")] = False
+    norm_bias: Annotated[bool, doc("a learned bias after each norm")] = False
+    tied: Annotated[bool, doc("use the token embedding as the output matrix")] = False
+    embedding_norm: Annotated[bool, doc("a norm after the embedding")] = True
+    final_norm: Annotated[bool, doc("a norm before the output matrix")] = False
+    qk_norm: Annotated[bool, doc("RMS-normalise queries and keys")] = False
+    init: Annotated[
+        Literal["normal", "gpt2", "fan_in", "torch", "zero"], doc("how matrices start")
+    ] = "normal"
+    init_std: Annotated[Amount, doc("spread of embeddings; of all under normal and gpt2")] = 0.08
+    mup: Annotated[bool, doc("maximal update parametrisation")] = False
+    base_width: Annotated[Count, doc("the width at which muP changes no rate or spread")] = 64
+
+    def __post_init__(self) -> None:
+        if self.heads > 0 and self.width % self.heads:
+            raise UserError(
+                f"model.heads ({self.heads}) must divide model.width ({self.width}); change one"
+            )
+        if self.position == "rope" and self.head_size % 2:
+            raise UserError(
+                f"rope needs an even model.width / model.heads, not {self.head_size}; change one"
+            )
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def widening(self) -> float:
+        """The factor that muP corrects for; 1 without muP."""
+        return self.width / self.base_width if self.mup else 1.0
+
+
+class Optim(Section, frozen=True):
+    """The optimizer. Its numbers are traced: a new value compiles nothing."""
+
+    name: Annotated[str, doc("adam, adamw, muon, sgd, lion or a plugin's")] = "adam"
+    lr: Annotated[Amount, doc("peak learning rate")] = 0.01
+    embedding_lr_scale: Annotated[Amount, doc("multiplies the rate for embeddings")] = 1.0
+    output_lr_scale: Annotated[Amount, doc("multiplies the rate for the output matrix")] = 1.0
+    vector_lr_scale: Annotated[Amount, doc("multiplies the rate for gains and biases")] = 1.0
+    b1: Annotated[Fraction, doc("decay of the first moment; SGD's momentum")] = 0.85
+    b2: Annotated[Fraction, doc("decay of the second moment")] = 0.99
+    eps: Annotated[Positive, doc("added to Adam's denominator")] = 1e-8
+    muon_momentum: Annotated[Fraction, doc("Muon's momentum on hidden matrices")] = 0.95
+    weight_decay: Annotated[Amount, doc("on matrices; L2 for adam, otherwise decoupled")] = 0.0
+    clip: Annotated[Amount, doc("largest gradient norm; 0 for no clipping")] = 0.0
+    warmup: Annotated[Natural, doc("steps over which the rate rises")] = 0
+    schedule: Annotated[
+        Literal["constant", "linear", "cosine", "wsd"], doc("the rate after the warm-up")
+    ] = "linear"
+    final_ratio: Annotated[float, Meta(ge=0, le=1), doc("share of the rate it decays to")] = 0.0
+    decay_share: Annotated[Share, doc("share of the schedule over which wsd decays")] = 0.4
+
+
+class Train(Section, frozen=True):
+    """How long to train, and how."""
+
+    steps: Annotated[Count, doc("optimizer steps")] = 1000
+    batch: Annotated[Count, doc("documents or windows per step, over all devices")] = 1
+    accumulate: Annotated[Count, doc("passes that a batch is cut into, to save memory")] = 1
+    dtype: Annotated[Literal["float32", "bfloat16"], doc("of the computation")] = "float32"
+    eval_every: Annotated[
+        Natural | Literal["epoch"], doc("steps between validations, epoch, or 0: only at the end")
+    ] = 0
+    save_every: Annotated[Natural, doc("steps between checkpoints; 0: by the clock")] = 0
+    keep: Annotated[Literal["last", "best"], doc("which model the run stands for")] = "last"
+
+    def __post_init__(self) -> None:
+        if self.accumulate > self.batch:
+            raise UserError(
+                f"train.accumulate ({self.accumulate}) cannot exceed train.batch ({self.batch})"
+            )
+
+
+class Sample(Section, frozen=True):
+    """Defaults for sampling."""
+
+    count: Annotated[int, Meta(ge=0, le=10**7), doc("how many samples")] = 20
+    length: Annotated[int, Meta(ge=1, le=10**6), doc("most tokens in a sample")] = 16
+    temperature: Annotated[Amount, doc("0 always picks the likeliest token")] = 0.5
+    top_k: Annotated[Natural, doc("pick among the K likeliest tokens; 0 for all")] = 0
+    top_p: Annotated[Share, doc("pick among the fewest tokens that reach this share")] = 1.0
+    prompt: Annotated[str, doc("text to continue")] = ""
+    stop: Annotated[str, doc("end a sample once it holds this text")] = ""
+
+
+class Config(Section, frozen=True):
+    """All that defines a run."""
+
+    seed: Annotated[int, Meta(ge=0, le=2**32 - 1), doc("of weights, batches and dropout")] = 0
+    data: Data = Data()
+    model: Model = Model()
+    optim: Optim = Optim()
+    train: Train = Train()
+    sample: Sample = Sample()

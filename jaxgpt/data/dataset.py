@@ -1,0 +1,114 @@
+"""A text, split three ways and tokenized."""
+
+import hashlib
+import itertools
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgpt.config import Data
+from jaxgpt.data.draws import scramble
+from jaxgpt.data.reading import documents, read_text, tidy
+from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer
+from jaxgpt.errors import UserError
+
+SPLITS = ("train", "valid", "test")
+
+
+class Split(NamedTuple):
+    """Token ids, of which all but the first are predicted."""
+
+    tokens: NDArray
+    boundaries: NDArray | None
+    """For a list, where the boundary tokens stand: document i lies between entries i and i + 1."""
+    bytes: int
+    """The UTF-8 length of the predicted text, with a byte for each closing boundary."""
+
+    @property
+    def targets(self) -> int:
+        return max(len(self.tokens) - 1, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    tokenizer: Tokenizer
+    train: Split
+    valid: Split
+    test: Split
+    digest: str
+    """A hash of the content and the tokenizer, whatever the file is called."""
+    known: NDArray | None = None
+    """For a list, the sorted `fingerprints` of the training documents."""
+
+
+def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
+    """64 bits for each text that are the same in every process."""
+    encoded = list(map(str.encode, texts))
+    high = np.fromiter(map(zlib.crc32, encoded), np.uint64, len(encoded))
+    low = np.fromiter((zlib.crc32(text[::-1]) for text in encoded), np.uint64, len(encoded))
+    return scramble(high << np.uint64(32) | low)
+
+
+def split_documents(lines: list[str], data: Data) -> list[list[str]]:
+    """By content, so that equal documents share a split."""
+    place = (fingerprints(lines) >> np.uint64(11)) / 2**53
+    valid, test = place < data.valid, place >= 1 - data.test
+    return [list(itertools.compress(lines, chosen)) for chosen in (~valid & ~test, valid, test)]
+
+
+def split_stream(text: str, data: Data) -> list[str]:
+    """The text runs train, test, validation. The parts are returned in the order of SPLITS."""
+
+    def cut(held_out: float) -> int:
+        at = int(len(text) * (1 - held_out))
+        if data.tokenizer == "word" and at and (word := WORD.match(text, at - 1)):
+            return word.end()  # Half a word would not be in the vocabulary.
+        return at
+
+    test, valid = cut(data.valid + data.test), cut(data.valid)
+    return [text[:test], text[valid:], text[test:valid]]
+
+
+def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
+    """A stream, or the documents of a list."""
+    if isinstance(part, str):
+        tokens = tokenizer.encode(part)
+        first = tokenizer.count_bytes(int(tokens[0])) if len(tokens) else 0
+        return Split(tokens, None, len(part.encode()) - first)
+    if tokenizer.boundary is None:
+        raise UserError("this model's vocabulary has no newline; use --data.mode stream")
+    tokens = tokenizer.encode_documents(part)
+    size = len("".join(part).encode()) + len(part)
+    return Split(tokens, np.flatnonzero(tokens == tokenizer.boundary), size)
+
+
+def read_content(data: Data) -> str | list[str]:
+    """The stream, or the documents of a list."""
+    text = tidy(read_text(data.path, data.encoding))
+    return documents(text) if data.mode == "lines" else text
+
+
+def load_dataset(data: Data, tokenizer: Tokenizer | None = None) -> Dataset:
+    """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made."""
+    content = read_content(data)
+    parts: Sequence[str | list[str]]
+    if isinstance(content, str):
+        text, parts, known = content, split_stream(content, data), None
+    else:
+        text, parts = "\n".join(content), split_documents(content, data)
+        known = np.sort(fingerprints(parts[0]))
+    tokenizer = tokenizer or fit_tokenizer(data, text)
+    train, valid, test = (tokenize(part, tokenizer) for part in parts)
+    if not train.targets:
+        raise UserError(
+            f"the training part of {data.path} has {len(train.tokens) - (known is not None)} "
+            "tokens and needs 2; give more text, or hold none out: --data.valid 0 --data.test 0"
+        )
+    digest = hashlib.sha256(text.encode())
+    digest.update(json.dumps(tokenizer.describe()).encode())
+    return Dataset(tokenizer, train, valid, test, digest.hexdigest(), known)

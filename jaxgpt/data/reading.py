@@ -1,0 +1,61 @@
+"""From a file or URL to tidy text."""
+
+import unicodedata
+from pathlib import Path
+
+from jaxgpt.config import is_url
+from jaxgpt.errors import UserError
+
+BUNDLED_NAMES = Path(__file__).with_name("names.txt")
+MOST_BYTES = 2**30
+
+
+def tidy(text: str) -> str:
+    """Remove what differs between editors: byte-order mark, line ends, decomposed accents."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)
+
+
+def documents(text: str) -> list[str]:
+    """The lines of a list, without blank ones and without the spaces round each."""
+    return list(filter(None, map(str.strip, text.split("\n"))))
+
+
+def read_text(source: str, encoding: str) -> str:
+    """The text of a file or URL, as it is; of the bundled names if `source` is empty."""
+    path = download(source) if is_url(source) else Path(source or BUNDLED_NAMES)
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise UserError(f"{source} is over 1 GiB, the limit for a file that is read whole")
+        text = path.read_bytes().decode(encoding)
+    except OSError as error:
+        raise UserError(f"cannot read {source}: {error.strerror}; check the path") from None
+    except LookupError:
+        raise UserError(f"data.encoding {encoding!r} is not a text encoding; try utf-8") from None
+    except UnicodeError as error:
+        raise not_text(source, encoding, f"byte {getattr(error, 'start', 0)} is invalid") from None
+    if "\0" in text:
+        raise not_text(source, encoding, "it holds NUL bytes")
+    if not text.removeprefix("\ufeff").strip():
+        raise UserError(f"{source} is empty; give a file with some text in it")
+    return text
+
+
+def not_text(source: str, encoding: str, evidence: str) -> UserError:
+    return UserError(
+        f"{source} is binary or not {encoding} text ({evidence}); if it is text, name its "
+        "encoding with --data.encoding, such as cp1252 or utf-16"
+    )
+
+
+def download(url: str) -> Path:
+    """Fetch once into the user's cache folder."""
+    import platformdirs
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        folder = platformdirs.user_cache_path("jaxgpt") / "downloads"
+        return Path(pooch.retrieve(url, known_hash=None, path=folder))
+    except OSError as error:
+        raise UserError(f"cannot download {url}: {error}") from None

@@ -1,0 +1,158 @@
+"""Text to token ids and back. A tokenizer never alters or drops text silently."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgpt.config import Data
+from jaxgpt.errors import UserError, unknown
+
+# A newline, a run of letters, numbers and apostrophes, or any other visible character.
+# Python and PCRE disagree on whether U+180E and U+001C to U+001F are spaces; TinyGPT is PCRE.
+WORD = re.compile(r"\n|(?:[^\W_]|')+|[^\s\u180e]|[\x1c-\x1f]")
+
+
+class Tokenizer(ABC):
+    kind: str
+    vocab_size: int
+    boundary: int | None
+    """The id that stands between the documents of a list."""
+
+    @abstractmethod
+    def encode(self, text: str) -> NDArray:
+        """Ids in the narrowest type that holds the vocabulary."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int], before: str = "") -> str:
+        """The text that `ids` add after the text `before`."""
+
+    def encode_documents(self, documents: Sequence[str]) -> NDArray:
+        """All documents in a row, with a boundary before, between and after them."""
+        return self.encode("\n".join(["", *documents, ""]))
+
+    def count_bytes(self, token: int) -> int:
+        """The UTF-8 length of a token's text."""
+        return len(self.decode([token]).encode())
+
+    def describe(self) -> dict[str, Any]:
+        """JSON from which `restore_tokenizer` rebuilds it."""
+        return {"kind": self.kind}
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.vocab_size)
+
+
+class ByteTokenizer(Tokenizer):
+    kind, vocab_size, boundary = "byte", 256, ord("\n")
+
+    def encode(self, text: str) -> NDArray:
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def decode(self, ids: Sequence[int], before: str = "") -> str:
+        return bytes(map(int, ids)).decode(errors="replace")
+
+    def count_bytes(self, token: int) -> int:
+        return 1
+
+
+class PieceTokenizer(Tokenizer):
+    """A token for each distinct piece of the training file. The boundary is the newline."""
+
+    def __init__(self, pieces: Sequence[str]) -> None:
+        self.pieces = list(pieces)
+        self.ids = {piece: index for index, piece in enumerate(self.pieces)}
+        self.vocab_size = len(self.pieces)
+        self.boundary = self.ids.get("\n")
+
+    @staticmethod
+    @abstractmethod
+    def split(text: str) -> Iterable[str]: ...
+
+    @classmethod
+    def fit(cls, text: str, lines: bool = False) -> "PieceTokenizer":
+        """Pieces in code point order; for a list the boundary comes last, as in microgpt."""
+        pieces = set(cls.split(text))
+        return cls([*sorted(pieces - {"\n"}), "\n"] if lines else sorted(pieces))
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.kind, "pieces": self.pieces}
+
+    def unknown(self, noun: str, piece: str) -> UserError:
+        return UserError(
+            f"the {noun} {piece!r} is not in the model's vocabulary, because its training text "
+            "has none; leave it out, or train with --data.tokenizer byte"
+        )
+
+
+class CharTokenizer(PieceTokenizer):
+    kind = "char"
+
+    def __init__(self, pieces: Sequence[str]) -> None:
+        super().__init__(pieces)
+        points = [ord(piece) for piece in self.pieces]
+        # Its last entry, to which all higher code points are clipped, stays unknown.
+        self.table = np.full(max(points) + 2, self.vocab_size, self.dtype)
+        self.table[points] = np.arange(self.vocab_size)
+
+    @staticmethod
+    def split(text: str) -> Iterable[str]:
+        return text
+
+    def encode(self, text: str) -> NDArray:
+        ids = np.empty(len(text), self.dtype)
+        for start in range(0, len(text), 2**20):
+            points = text[start : start + 2**20].encode("utf-32-le", "surrogatepass")
+            ids[start : start + 2**20] = self.table.take(np.frombuffer(points, "<u4"), mode="clip")
+        if ids.max(initial=0) == self.vocab_size:
+            raise self.unknown("character", text[ids.argmax()])
+        return ids
+
+    def decode(self, ids: Sequence[int], before: str = "") -> str:
+        return "".join(map(self.pieces.__getitem__, ids))
+
+
+class WordTokenizer(PieceTokenizer):
+    """TinyGPT's words and punctuation marks. Spaces are dropped, and guessed when decoding."""
+
+    kind = "word"
+
+    @staticmethod
+    def split(text: str) -> Iterable[str]:
+        return (match[0] for match in WORD.finditer(text))
+
+    def encode(self, text: str) -> NDArray:
+        try:
+            return np.fromiter(map(self.ids.__getitem__, self.split(text)), self.dtype)
+        except KeyError as error:
+            raise self.unknown("word", error.args[0]) from None
+
+    def decode(self, ids: Sequence[int], before: str = "") -> str:
+        parts = []
+        line_start = not before or before.endswith("\n")
+        for piece in map(self.pieces.__getitem__, ids):
+            parts.append(piece if line_start or piece in "\n.,!?;:" else " " + piece)
+            line_start = piece == "\n"
+        return "".join(parts)
+
+
+PIECE_TOKENIZERS: dict[str, type[PieceTokenizer]] = {"char": CharTokenizer, "word": WordTokenizer}
+
+
+def fit_tokenizer(data: Data, text: str) -> Tokenizer:
+    """The tokenizer that `data` names, with a vocabulary that covers `text`."""
+    if data.tokenizer == "byte":
+        return ByteTokenizer()
+    if data.tokenizer not in PIECE_TOKENIZERS:
+        raise unknown("data.tokenizer", data.tokenizer, [*PIECE_TOKENIZERS, "byte"])
+    return PIECE_TOKENIZERS[data.tokenizer].fit(text, lines=data.mode == "lines")
+
+
+def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
+    if description["kind"] == "byte":
+        return ByteTokenizer()
+    return PIECE_TOKENIZERS[description["kind"]](description["pieces"])

@@ -1,0 +1,42 @@
+"""From what a user names, such as a file, to a config."""
+
+import logging
+from pathlib import Path
+
+from jaxgpt.config import Config, Settings, anchor_paths, override, read_settings
+from jaxgpt.config import preset as named_preset
+from jaxgpt.data.reading import documents, read_text, tidy
+
+log = logging.getLogger("jaxgpt")
+
+SHORT_LINE = 40
+NEARLY_ALL = 0.95
+
+
+def looks_like_list(text: str) -> bool:
+    lines = documents(tidy(text))
+    return sum(len(line) <= SHORT_LINE for line in lines) >= NEARLY_ALL * len(lines)
+
+
+def configure(
+    file: str | Path | None = None,
+    settings: Settings | None = None,
+    *,
+    preset: str | None = None,
+    config_file: str | Path | None = None,
+) -> Config:
+    """A preset, then a TOML file, then `settings`. Without a preset, one is chosen for the data."""
+    changes = read_settings(Path(config_file)) if config_file else {}
+    changes |= anchor_paths(settings or {}, Path.cwd())
+    if file is not None:
+        changes |= anchor_paths({"data.path": file}, Path.cwd())
+    if preset is None and changes.get("data.path"):
+        data = override(Config(), {k: v for k, v in changes.items() if k.startswith("data.")}).data
+        if "data.mode" in changes:
+            lines, reason = data.mode == "lines", f"data.mode is {data.mode}"
+        else:
+            lines = looks_like_list(read_text(data.path, data.encoding))
+            reason = "nearly all lines are short" if lines else "this is running text"
+        preset = "lines" if lines else "text"
+        log.info("Using the preset %s: %s.", preset, reason)
+    return named_preset(preset or "microgpt", changes)

@@ -1,0 +1,30 @@
+"""Training with checkpoints, for a run and for a cohort alike."""
+
+import time
+from collections.abc import Callable
+
+from jaxgpt.training.loop import Stretch, Trainer
+
+SAVE_SECONDS = 30
+# Saving by the clock takes at most about a twentieth of the time.
+WORK_PER_SAVE = 20
+
+
+def train_and_save(
+    trainer: Trainer,
+    until: int,
+    record: Callable[[Stretch], None],
+    save: Callable[[], None],
+    heard: list[int],
+) -> None:
+    """Train until step `until` or a signal, saving on the way. The last save is the caller's."""
+    every, due = trainer.config.train.save_every, time.monotonic() + SAVE_SECONDS
+    for stretch in trainer.run(until):
+        record(stretch)
+        if heard or trainer.step == until:
+            return
+        if trainer.step % every == 0 if every else time.monotonic() > due:
+            began = time.monotonic()
+            save()
+            now = time.monotonic()
+            due = now + max(SAVE_SECONDS, WORK_PER_SAVE * (now - began))

@@ -1,0 +1,1 @@
+"""Picking tokens and generating text. Nothing here touches a file or prints."""

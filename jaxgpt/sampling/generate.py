@@ -1,0 +1,161 @@
+"""Continuing a prompt of token ids: any count and length, from a few compiled shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from jaxgpt.config import Model, Sample
+from jaxgpt.data.draws import random_uniform
+from jaxgpt.errors import UserError
+from jaxgpt.model.gpt import check_tokens
+from jaxgpt.model.init import count_parameters
+from jaxgpt.model.specs import Params
+from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_sliding
+from jaxgpt.sampling.pick import Picking
+
+MOST_TOKENS = 2**28
+# Tokens per compiled call. Between calls Python looks for stop text and hears Ctrl-C.
+CHUNK = 32
+MOST_ROWS = 1024
+CACHE_NUMBERS = 2**27
+SLIDING_TOKENS = 4096
+# For a model this small, 32 cached rows cost little more than one, and share one program.
+SMALL_MODEL = 250_000
+
+
+class Generated(NamedTuple):
+    """Row i holds `lengths[i]` tokens, and the probability with which each was picked."""
+
+    tokens: NDArray
+    probabilities: NDArray
+    lengths: NDArray
+
+
+def generate(
+    params: Params,
+    model: Model,
+    prompt: Sequence[int] | NDArray,
+    sample: Sample,
+    *,
+    end: int | None = None,
+    seed: int = 0,
+    uniforms: ArrayLike | None = None,
+    stop: Callable[[NDArray, int], int | None] | None = None,
+) -> Generated:
+    """`sample.count` continuations of `prompt`, each ending after `end` or `sample.length` tokens.
+
+    Each token takes one draw, from `uniforms` [count, length] or else from the seed. `stop` gets a
+    row's tokens and how many of them it has seen before, and may give a length to end the row at.
+    """
+    recent = np.asarray(prompt, np.int32)[-model.context :]
+    check_tokens(recent, model)
+    if sample.count * sample.length > MOST_TOKENS:
+        raise UserError(f"count × length is over the limit of {MOST_TOKENS:,} tokens; lower one")
+    if uniforms is not None and np.shape(uniforms) != (sample.count, sample.length):
+        raise UserError(f"uniforms must have the shape {(sample.count, sample.length)}")
+    writer = Writer(by_layer(params), model, recent, sample, end, seed, uniforms, stop)
+    cached = min(sample.length, model.context - len(recent) + 1)
+    writer.cached(cached)
+    writer.sliding(cached)
+    used = writer.lengths.max(initial=0)
+    return Generated(writer.tokens[:used].T, writer.probabilities[:used].T, writer.lengths)
+
+
+def round_up(n: int, bits: int = 1) -> int:
+    """The next number with only so many significant bits: few shapes, little waste."""
+    shift = max(int(n).bit_length() - bits, 0)
+    return -(-n >> shift) << shift
+
+
+def groups(rows: NDArray, most: int, least: int = 1) -> Iterator[NDArray]:
+    """Row numbers in groups of one size. The last is filled with -1."""
+    if len(rows):
+        size = min(max(round_up(len(rows), bits=3), least), max(most, 1))
+        yield from np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
+
+
+class Writer:
+    """The growing output. Time is the first axis, so that lengths never reached take no memory."""
+
+    def __init__(
+        self,
+        params: Params,
+        model: Model,
+        prompt: NDArray,
+        sample: Sample,
+        end: int | None,
+        seed: int,
+        uniforms: ArrayLike | None,
+        stop: Callable[[NDArray, int], int | None] | None,
+    ) -> None:
+        self.params, self.model, self.prompt = params, model, prompt
+        self.picking = Picking.of(sample, model.vocab_size)
+        self.end = np.int32(-1 if end is None else end)
+        self.seed, self.stop = seed, stop
+        self.uniforms = None if uniforms is None else np.asarray(uniforms, np.float32)
+        self.tokens = np.zeros((sample.length, sample.count), np.int32)
+        self.probabilities = np.zeros((sample.length, sample.count), np.float32)
+        self.lengths = np.zeros(sample.count, np.int64)
+        self.done = np.zeros(sample.count, bool)
+
+    def cached(self, length: int) -> None:
+        model, known = self.model, len(self.prompt) - 1
+        span = min(model.context, max(64, round_up(known + length)))
+        size = min(span, max(64, round_up(known)))
+        head = np.pad(self.prompt[:-1], (0, size - known))[None] if known else None
+        most = min(MOST_ROWS, CACHE_NUMBERS // (2 * model.layers * model.width * span))
+        least = 32 if count_parameters(model) < SMALL_MODEL else 1
+        for rows in groups(np.arange(len(self.done)), most, least):
+            caches = prefill(self.params, head, len(rows), span, model)
+            for at in range(0, length, CHUNK):
+                request = self.request(rows, at, length)
+                if request.done.all():
+                    break
+                position = np.int32(known + at)
+                written, caches = write_cached(self.params, caches, position, request, model)
+                self.take(rows, at, request.steps, written)
+
+    def sliding(self, first: int) -> None:
+        context, length = self.model.context, len(self.tokens)
+        most = SLIDING_TOKENS // context
+        for at in range(first, length, CHUNK):
+            if self.done.all():
+                break
+            for rows in groups(np.flatnonzero(~self.done), most):
+                window = self.history(rows, at, context + 1)[:, :-1]
+                request = self.request(rows, at, length)
+                written = write_sliding(self.params, window, request, self.model)
+                self.take(rows, at, request.steps, written)
+
+    def history(self, rows: NDArray, at: int, count: int) -> NDArray:
+        """The last `count` tokens [B, count] of prompt and output, before output number `at`."""
+        own = self.tokens[max(at - count, 0) : at, rows].T
+        prompt = np.tile(self.prompt[-count:], (len(rows), 1))
+        return np.concatenate([prompt, own], axis=1)[:, -count:]
+
+    def request(self, rows: NDArray, at: int, until: int) -> Request:
+        times = at + np.arange(CHUNK)[:, None]
+        if self.uniforms is None:
+            uniforms = random_uniform(self.seed, "sample", rows[None] * 2**32 + times)
+        else:
+            uniforms = self.uniforms[rows[None], np.minimum(times, len(self.tokens) - 1)]
+        last, done = self.history(rows, at, 1)[:, 0], self.done[rows] | (rows < 0)
+        steps = np.int32(min(CHUNK, until - at))
+        return Request(last, done, uniforms, steps, self.end, self.picking)
+
+    def take(self, rows: NDArray, at: int, steps: int, written: Written) -> None:
+        live = ~self.done[rows] & (rows >= 0)
+        rows = rows[live]
+        tokens, probabilities = (np.asarray(part)[:steps, live] for part in written)
+        if np.isnan(probabilities[tokens >= 0]).any():
+            raise UserError("the model's output is not finite; train it with a lower optim.lr")
+        self.tokens[at : at + steps, rows] = np.maximum(tokens, 0)
+        self.probabilities[at : at + steps, rows] = probabilities
+        self.lengths[rows] += (tokens >= 0).sum(axis=0)
+        self.done[rows] = (tokens == self.end).any(axis=0)
+        if self.stop:
+            for row in rows:
+                if length := self.stop(self.tokens[: self.lengths[row], row], at):
+                    self.lengths[row], self.done[row] = length, True

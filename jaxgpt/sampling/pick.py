@@ -1,0 +1,56 @@
+"""From logits to one token."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgpt.config import Sample
+
+
+class Picking(NamedTuple):
+    """Traced, so that a new value compiles nothing. The filters are None when both are off."""
+
+    temperature: Any
+    filters: tuple[Any, Any] | None
+
+    @classmethod
+    def of(cls, sample: Sample, vocab_size: int) -> "Picking":
+        top_k = min(sample.top_k or vocab_size, vocab_size)
+        filters = (np.int32(top_k), np.float32(sample.top_p))
+        off = top_k == vocab_size and sample.top_p == 1
+        return cls(np.float32(sample.temperature), None if off else filters)
+
+
+def distribution(logits: Array, picking: Picking) -> Array:
+    """Logits [B, V] -> probabilities [B, V], after temperature, then top-k, then top-p."""
+    ids = jnp.arange(logits.shape[-1])[None]
+    below_top = logits - logits.max(-1, keepdims=True)
+    greedy = jnp.where(ids == logits.argmax(-1, keepdims=True), 0, -jnp.inf)
+    cold = picking.temperature < 1e-30
+    # Adding 0 * below_top lets a logit that is not finite show, as it does at any temperature.
+    probs = jax.nn.softmax(jnp.where(cold, greedy + 0 * below_top, below_top / picking.temperature))
+    if picking.filters is None:
+        return probs
+    top_k, top_p = picking.filters
+    ranked = jnp.where(ids < top_k, jnp.sort(probs, descending=True), 0)
+    before = jnp.cumsum(ranked, -1) - ranked
+    stays = (ids < top_k) & ((before < top_p * ranked.sum(-1, keepdims=True)) | (top_p == 1))
+    count = jnp.maximum(stays.sum(-1, keepdims=True), 1)
+    least = jnp.take_along_axis(ranked, count - 1, -1)
+    # Among tokens tied at the cut, the lowest ids stay.
+    above, tied = probs > least, probs == least
+    keep = above | (tied & (jnp.cumsum(tied, -1) <= count - above.sum(-1, keepdims=True)))
+    probs = probs * keep
+    return probs / probs.sum(-1, keepdims=True)
+
+
+def pick(probs: Array, uniform: Array) -> tuple[Array, Array]:
+    """The first token whose cumulative probability exceeds the draw [B], and its probability."""
+    cumulative = jnp.cumsum(probs, -1)
+    # Rounding must not let the draw pass every token, or land on one that cannot occur.
+    draw = jnp.minimum(uniform, cumulative[:, -1] * (1 - 1e-6))
+    token = ((cumulative > draw[:, None]) & (probs > 0)).argmax(-1)
+    return token, jnp.take_along_axis(probs, token[:, None], -1)[:, 0]

@@ -1,0 +1,1 @@
+"""The loss, optimizers, the step and the loop. Nothing here touches a file or prints."""

@@ -1,0 +1,79 @@
+"""The batches of many steps, in arrays of one shape, so that one program serves a whole run.
+
+A step is made of passes of `rows` rows each. Most steps of a list fit in one; a step with longer
+documents takes another, as does each part of an accumulated batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgpt.config import Config
+from jaxgpt.data.batches import Batcher
+from jaxgpt.data.dataset import Split
+from jaxgpt.data.packing import PADDING, Batch, ranks
+
+MOST_STEPS = 1024
+# What a feed holds, over all members, unless a few steps need more.
+FEED_TOKENS = 2**18
+# The fixed cost of a pass, in tokens that would take as long.
+PASS_COST = 64
+
+
+class Feed(NamedTuple):
+    batch: Batch
+    """[passes, rows, T], after a leading axis of members in a cohort."""
+    edges: Any
+    """Step i takes the passes from edges[i] up to edges[i + 1]. None if each step takes one."""
+    steps: Any
+    """How many steps to take."""
+
+
+class Feeder:
+    def __init__(self, config: Config, split: Split, members: int, devices: int) -> None:
+        self.batcher = Batcher(split, config.train.batch, config.model.context)
+        self.width = self.batcher.width
+        # The same trial for every seed, so that all of them run the same program.
+        trial_steps = int(np.clip(2**16 // (config.train.batch * self.width), 1, 128))
+        counts = self.batcher.rows(0, 0, trial_steps).counts
+        rows = -(-cheapest_rows(counts, self.width) // config.train.accumulate)
+        self.rows = -(-rows // devices) * devices
+        self.one_pass = self.batcher.most_rows <= self.rows
+        passes = np.ceil(counts / self.rows).mean()
+        tokens = members * passes * self.rows * self.width
+        self.most_steps = int(np.clip(FEED_TOKENS // tokens, 4, MOST_STEPS))
+        self.passes = self.most_steps if self.one_pass else int(2 * passes * self.most_steps)
+
+    def feed(self, seeds: Sequence[int], first: int, steps: int) -> Feed:
+        """`steps` steps after the `first`, for each seed."""
+        distinct, member = np.unique(seeds, return_inverse=True)
+        drawn = [self.batcher.rows(int(seed), first, steps) for seed in distinct]
+        passes = -(-np.max([rows.counts for rows in drawn], axis=0) // self.rows)
+        edges = np.zeros(self.most_steps + 1, np.int32)
+        edges[1 : steps + 1] = np.cumsum(passes)
+        while self.passes < edges[steps]:
+            self.passes *= 2
+        places = [np.repeat(edges[:steps] * self.rows, n) + ranks(n) for _, n in drawn]
+
+        def gather(parts: Sequence[NDArray], padding: int) -> NDArray | None:
+            if parts[0] is None:
+                return None
+            pool = np.full((len(parts), self.passes * self.rows, self.width), padding, np.int32)
+            for own, place, part in zip(pool, places, parts, strict=True):
+                own[place] = part
+            pool = pool.reshape(len(parts), self.passes, self.rows, self.width)
+            return pool[member] if len(seeds) > 1 else pool[0]
+
+        fields = zip(*(rows.batch for rows in drawn), strict=True)
+        batch = Batch(*map(gather, fields, (0, PADDING, 0)))
+        return Feed(batch, None if self.one_pass else edges, np.int32(steps))
+
+
+def cheapest_rows(counts: NDArray, width: int) -> int:
+    """The rows per pass that make steps of these row counts cheapest."""
+    # A pass is never sized for a rare giant step: that would take its memory for every step.
+    options = np.unique(counts[counts <= 2 * np.median(counts)])
+    cost = np.ceil(counts[:, None] / options).mean(axis=0) * (options * width + PASS_COST)
+    return int(options[cost.argmin()])

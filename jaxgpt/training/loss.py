@@ -1,0 +1,48 @@
+"""Cross-entropy over the real tokens of a batch."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxgpt.config import Model
+from jaxgpt.data.packing import PADDING, Batch
+from jaxgpt.model.gpt import causal_view, check_tokens, features, unembed
+from jaxgpt.model.specs import Params
+
+
+def total_loss(
+    params: Params,
+    batch: Batch,
+    model: Model,
+    keys: Array | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """The sum in nats over a batch [B, T]. Sums can be added up; means of padded batches cannot."""
+    view = causal_view(batch.inputs.shape[-1], batch.segments)
+    x, _ = features(params, batch.inputs, view, model, keys, dtype)
+    logits = unembed(params, x.reshape(-1, model.width), model)
+    # Padding has the target -1, which matches no token.
+    chosen = batch.targets.reshape(-1, 1) == jnp.arange(model.vocab_size)[None]
+    return -jnp.where(chosen, jax.nn.log_softmax(logits), 0).sum()
+
+
+def count_targets(batch: Batch) -> Array:
+    return (batch.targets >= 0).sum(dtype=jnp.float32)
+
+
+def checked_rows(batch: Batch, model: Model) -> Batch:
+    """A caller's batch [..., T] as arrays [B, T], with its ids checked."""
+    check_tokens(batch.inputs, model)
+    check_tokens(batch.targets, model, lowest=PADDING)
+    batch = Batch(*(None if part is None else jnp.asarray(part) for part in batch))
+    chex.assert_equal_shape(jax.tree.leaves(batch))
+    return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), batch)
+
+
+def gpt_loss(params: Params, batch: Batch, model: Model, *, key: Array | None = None) -> Array:
+    """The mean loss in nats per real token. A `key` turns dropout on."""
+    batch = checked_rows(batch, model)
+    keys = jax.random.split(key, len(batch.inputs)) if key is not None and model.dropout else None
+    return total_loss(jax.tree.map(jnp.asarray, params), batch, model, keys) / count_targets(batch)

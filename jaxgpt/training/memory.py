@@ -1,0 +1,47 @@
+"""How much memory training needs, and how much there is."""
+
+import contextlib
+from pathlib import Path
+
+import jax
+import psutil
+
+from jaxgpt.config import Config
+from jaxgpt.errors import UserError
+from jaxgpt.model.init import count_parameters
+
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def needed_bytes(config: Config, rows: int, width: int) -> int:
+    """A rough figure for one run on one device, with passes of [rows, width]."""
+    model = config.model
+    # Parameters, gradients, two moments, a working copy, and perhaps the best model.
+    weights = 4 * count_parameters(model) * (5 + (config.train.keep == "best"))
+    per_layer = (8 + 2 * model.mlp_ratio) * model.width + model.heads * width
+    number = 4 if config.train.dtype == "float32" else 2
+    return int(weights + rows * width * (number * model.layers * per_layer + 8 * model.vocab_size))
+
+
+def available_bytes() -> int:
+    """The memory of one accelerator, or what this process may take of the machine's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    limits = [psutil.virtual_memory().total]
+    for path in CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    if psutil.LINUX:
+        process = psutil.Process()
+        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+            limits.append(cap - process.memory_info().vms)
+    return min(limits)
+
+
+def check_fits(needed: int) -> None:
+    if needed > (available := available_bytes()):
+        raise UserError(
+            f"training needs about {needed / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB "
+            "is available; raise train.accumulate, or lower train.batch, model.width, "
+            "model.layers or model.context"
+        )

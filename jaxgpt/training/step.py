@@ -1,0 +1,126 @@
+"""One optimizer step, as a pure function of a state and a batch."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+import optax
+from jax import Array
+
+from jaxgpt.config import Config, Model, Optim
+from jaxgpt.data.packing import Batch
+from jaxgpt.model.init import gpt_init, key_for
+from jaxgpt.model.specs import Params
+from jaxgpt.training.loss import checked_rows, count_targets, total_loss
+from jaxgpt.training.optimizers import apply_gradient, init_optimizer
+from jaxgpt.training.schedules import learning_rate
+
+NUMBERS = [
+    field.name for field in msgspec.structs.fields(Optim) if not isinstance(field.default, str)
+]
+
+
+def static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A config as JAX sees it: structure selects the compiled program, numbers are its inputs."""
+
+    model: Model = static()
+    optimizer: str = static()
+    schedule: str = static()
+    dtype: str = static()
+    seed: Any
+    steps: Any
+    numbers: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: Config) -> "Recipe":
+        optim, train = config.optim, config.train
+        numbers = {name: np.float32(getattr(optim, name)) for name in NUMBERS}
+        seed, steps = np.uint32(config.seed), np.int32(train.steps)
+        return cls(config.model, optim.name, optim.schedule, train.dtype, seed, steps, numbers)
+
+    def optim(self, taken: Any) -> Optim:
+        """The settings, traced, with the rate that applies after `taken` steps."""
+        optim = Optim(name=self.optimizer, schedule=self.schedule, **self.numbers)  # type: ignore[arg-type]
+        return msgspec.structs.replace(optim, lr=learning_rate(optim, taken, self.steps))
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+    step: Array
+    """Steps taken."""
+    diverged: Array
+    """Set once a step was not finite. That step and all later ones change nothing."""
+    recipe: Recipe
+
+
+class Metrics(NamedTuple):
+    loss: Array
+    """The mean over the step's real tokens, before its update."""
+    lr: Array
+    tokens: Array
+
+
+class Totals(NamedTuple):
+    """Sums over tokens, which add up across the passes of a step."""
+
+    loss: Array
+    grads: Params
+    tokens: Array
+
+
+@jax.jit
+def start(recipe: Recipe, params: Params | None = None) -> State:
+    if params is None:
+        params = gpt_init(jax.random.key(recipe.seed), recipe.model)
+    optimizer = init_optimizer(params, recipe.model, recipe.optim(0))
+    return State(params, optimizer, jnp.int32(0), jnp.bool_(False), recipe)
+
+
+def init_state(config: Config, params: Params | None = None) -> State:
+    """The state before the first step, with fresh parameters unless some are given."""
+    return start(Recipe.of(config), params)
+
+
+def differentiate(state: State, batch: Batch, first_row: Any = 0) -> Totals:
+    """One pass over rows [B, T] that begin at `first_row` of their step."""
+    recipe, keys = state.recipe, None
+    if recipe.model.dropout:
+        key = jax.random.fold_in(key_for(jax.random.key(recipe.seed), "dropout"), state.step)
+        rows = first_row + jnp.arange(len(batch.inputs))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+    loss, grads = jax.value_and_grad(total_loss)(
+        state.params, batch, recipe.model, keys, recipe.dtype
+    )
+    return Totals(loss, grads, count_targets(batch))
+
+
+def update(state: State, totals: Totals) -> tuple[State, Metrics]:
+    optim = state.recipe.optim(state.step)
+    loss = totals.loss / totals.tokens
+    params, optimizer, norm = apply_gradient(
+        state.params, state.optimizer, totals.grads, totals.tokens, state.recipe.model, optim
+    )
+    ok = jnp.isfinite(loss + optim.lr * norm) & ~state.diverged
+    params, optimizer = optax.tree.where(ok, (params, optimizer), (state.params, state.optimizer))
+    metrics = Metrics(loss, jnp.asarray(optim.lr), totals.tokens)
+    return State(params, optimizer, state.step + ok, ~ok, state.recipe), metrics
+
+
+@jax.jit
+def compiled_step(state: State, batch: Batch) -> tuple[State, Metrics]:
+    return update(state, differentiate(state, batch))
+
+
+def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
+    """Train on one batch [..., T]. It is compiled, and works under `jit`, `scan` and `vmap`."""
+    return compiled_step(state, checked_rows(batch, state.recipe.model))
