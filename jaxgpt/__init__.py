@@ -18,12 +18,18 @@ _MODULES = {
     "model.specs": "Spec linear_spec",
     "plugins": "load_plugin register_activation register_attention register_mlp register_norm "
     "register_optimizer",
+    "reports.report": "report",
     "runs.cache": "enable_cache",
     "runs.configure": "configure",
+    "runs.exchange": "export_run import_run",
+    "runs.inspection": "inspect",
+    "runs.prepare": "prepare",
     "runs.run": "Run load",
     "runs.train": "train",
     "sampling.generate": "generate",
     "sampling.text": "sample_text",
+    "server.app": "serve",
+    "studies.results": "load_study",
     "training.loss": "gpt_loss",
     "training.step": "init_state train_step",
 }

@@ -11,15 +11,15 @@ from typing import NoReturn
 import msgspec
 
 import jaxgpt
-from jaxgpt.cli import runs
+from jaxgpt.cli import corpus, exchange, inspection, reports, runs, server, studies
 from jaxgpt.cli.flags import Parser
 from jaxgpt.cli.output import printable
 from jaxgpt.errors import UserError
 
 COMMANDS = {
-    "train": (runs.train_flags, runs.train),
-    "sample": (runs.sample_flags, runs.sample),
-    "eval": (runs.eval_flags, runs.evaluate),
+    name: command
+    for group in (runs, studies, reports, inspection, corpus, exchange, server)
+    for name, command in group.COMMANDS.items()
 }
 
 

@@ -124,3 +124,10 @@ def evaluate(args: Namespace) -> Output:
         "tokens": f"{result.tokens:,}",
     }
     return Output(result._asdict(), listing(rows))
+
+
+COMMANDS = {
+    "train": (train_flags, train),
+    "sample": (sample_flags, sample),
+    "eval": (eval_flags, evaluate),
+}

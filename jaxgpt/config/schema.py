@@ -26,9 +26,12 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 class Data(Section, frozen=True):
     """What to train on."""
 
-    path: Annotated[str, doc("a text file or URL; empty for the bundled names")] = ""
+    path: Annotated[
+        str, doc("a text file, URL or prepared folder; empty for the bundled names")
+    ] = ""
     mode: Annotated[Literal["lines", "stream"], doc("a document per line, or one text")] = "lines"
-    tokenizer: Annotated[str, doc("char, word or byte")] = "char"
+    tokenizer: Annotated[str, doc("char, word, byte, bpe, or a tokenizer.json")] = "char"
+    vocab_size: Annotated[int, Meta(ge=257, le=2**24), doc("most tokens that bpe learns")] = 4096
     valid: Annotated[Fraction, doc("share held out for validation")] = 0.05
     test: Annotated[Fraction, doc("share held out for testing")] = 0.05
     encoding: Annotated[str, doc("the file's text encoding")] = "utf-8"

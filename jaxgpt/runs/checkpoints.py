@@ -21,17 +21,17 @@ log = logging.getLogger("jaxgpt")
 
 CHECKSUMS = "checksums.json"
 
+# orbax warns on every save that it has no OCDBT files to merge.
+logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in str(record.msg))
+
 
 def context() -> ocp.Context:
+    options = ocp.Context()
     # With OCDBT, a checkpoint under a path with brackets saves and then cannot be loaded.
-    # Weights hardly compress.
-    saving = ocp.options.ArrayOptions.Saving(use_ocdbt=False, use_compression=False)
-    return ocp.Context(
-        array_options=ocp.options.ArrayOptions(saving=saving),
-        pytree_options=ocp.options.PyTreeOptions(
-            loading=ocp.options.PyTreeOptions.Loading(partial_load=True)
-        ),
-    )
+    options.array.saving.use_ocdbt = False
+    options.array.saving.use_compression = False  # Weights hardly compress.
+    options.pytree.loading.partial_load = True
+    return options
 
 
 def digest(path: Path) -> str:
@@ -91,7 +91,7 @@ class Checkpoints:
             shutil.rmtree(path.rename(trash))
 
     def load(self, wanted: Callable[[list[Progress]], Any]) -> tuple[Any, list[Progress]] | None:
-        """From the newest whole checkpoint, the arrays whose shapes `wanted` gives; None if none."""
+        """The arrays whose shapes `wanted` gives, from the newest whole checkpoint if any."""
         names = self.names()
         for path in names:
             try:

@@ -19,7 +19,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect the first signal in a list, for the caller to act on. A second Ctrl-C acts at once."""
+    """Collect signals in a list, for the caller to act on. A second Ctrl-C acts at once."""
     heard: list[int] = []
 
     def hear(number: int, frame: FrameType | None) -> None:

@@ -81,7 +81,7 @@ class Run:
     def sample(
         self, *, seed: int | None = None, uniforms: ArrayLike | None = None, **settings: Any
     ) -> list[Continuation]:
-        """Generate text. `settings` are keys of the `sample` section, such as `count` and `prompt`."""
+        """Generate text. `settings` are keys of the `sample` section, such as `prompt`."""
         config = override(
             self.config, sample=settings, seed=self.config.seed if seed is None else seed
         )

@@ -64,7 +64,7 @@ def train(
         advance(trainer, directory, checkpoints, until, heard, quiet)
         if heard:
             raise Interrupted(
-                f"Saved at step {trainer.step}. To go on, repeat the command with --out {directory.path}",
+                f"Saved at step {trainer.step}. To go on, repeat with --out {directory.path}",
                 heard[0],
             )
     return Run(directory.path, config, dataset.tokenizer, trainer.kept, trainer.progress[0])

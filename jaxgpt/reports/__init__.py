@@ -1,0 +1,1 @@
+"""Plots and pages, from what runs and studies have stored."""

@@ -1,0 +1,1 @@
+"""Sweeps and comparisons: plan, train in cohorts, and judge."""

@@ -1,0 +1,142 @@
+"""What a study found, as it is stored in results.json. Nothing here imports JAX."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from jaxgpt.errors import UserError
+
+RESULTS = "results.json"
+
+Phase = Literal["sweep", "tune", "confirm"]
+
+
+class Result(Struct, frozen=True):
+    """One row of results.csv. Losses are in nats per token; None if diverged or not measured."""
+
+    run: str
+    """Names the training run. Rows with equal config and seed share one."""
+    phase: Phase
+    arm: str
+    seed: int
+    point: dict[str, Any]
+    """The value of each varied key."""
+    status: Literal["ok", "diverged"]
+    train_loss: float | None
+    valid_loss: float | None
+    valid_bits_per_byte: float | None
+    test_loss: float | None
+    test_bits_per_byte: float | None
+    parameters: int
+    tokens: int
+    seconds: float
+    cohort: str
+    member: int
+
+
+class Point(Struct, frozen=True):
+    """One arm at one point of the grid, over its seeds."""
+
+    arm: str
+    point: dict[str, Any]
+    seeds: int
+    diverged: int
+    valid_loss: float | None
+    """The mean over seeds, in the study's unit; None if any of them diverged."""
+    spread: float | None
+    """The standard deviation over seeds."""
+
+
+class Arm(Struct, frozen=True):
+    """An arm at its tuned point, on the confirmation seeds."""
+
+    name: str
+    point: dict[str, Any]
+    values: list[float | None]
+    """The test score of each seed, in the study's unit; None where it diverged."""
+    mean: float | None
+    parameters: int
+    tokens: int
+    """Trained on by one run."""
+    seconds: float
+    """Of training, for one run."""
+    tuning_runs: int
+
+
+class Difference(Struct, frozen=True):
+    """An arm minus the baseline, paired by seed: below 0 is better. The interval is 95%."""
+
+    name: str
+    difference: float | None
+    low: float | None
+    high: float | None
+    p: float | None
+    """Holm-adjusted."""
+    verdict: Literal["better", "worse", "inconclusive"]
+    reason: str
+    seeds_needed: int | None = None
+
+
+class Comparison(Struct, frozen=True):
+    seeds: list[int]
+    arms: list[Arm]
+    """The baseline comes first."""
+    differences: list[Difference]
+    exploratory: bool
+    """Whether the study was changed after an earlier look at its test scores."""
+
+
+class Curves(Struct, frozen=True):
+    """Learning curves in nats per token, NaN after a divergence. Long ones are block means."""
+
+    steps: NDArray
+    loss: NDArray
+    valid_steps: NDArray
+    valid_loss: NDArray
+
+
+class Study(Struct, frozen=True):
+    path: str
+    """The study directory. It is not stored, so the directory can move."""
+    unit: Literal["nats per token", "bits per byte"]
+    varied: list[str]
+    """The dotted keys that differ between points or arms."""
+    results: list[Result]
+    points: list[Point]
+    """Of the sweep or of the tuning, best first."""
+    comparison: Comparison | None
+    notes: list[str]
+    """What a reader must know to weigh the result, in whole sentences."""
+    runs: int
+    """Distinct training runs."""
+    trained: int
+    """How many of them the latest call trained."""
+
+    @property
+    def best(self) -> Point | None:
+        return next((point for point in self.points if point.valid_loss is not None), None)
+
+    def curves(self, results: list[Result]) -> list[Curves]:
+        """The learning curves of each result."""
+        stored = {}
+        for cohort in {result.cohort for result in results}:
+            with np.load(Path(self.path) / "cohorts" / cohort / "curves.npz") as file:
+                stored[cohort] = dict(file)
+        rows = ((stored[result.cohort], result.member) for result in results)
+        return [
+            Curves(own["steps"], own["loss"][i], own["valid_steps"], own["valid_loss"][i])
+            for own, i in rows
+        ]
+
+
+def load_study(path: str | Path) -> Study:
+    """The results of the last sweep or comparison that finished in a study directory."""
+    file = Path(path) / RESULTS
+    try:
+        return msgspec.convert(msgspec.json.decode(file.read_bytes()) | {"path": str(path)}, Study)
+    except (OSError, msgspec.MsgspecError) as error:
+        raise UserError(f"cannot read {file} ({error}); run the study to its end first") from None
