@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxgpt.config import Data
 from jaxgpt.data.draws import scramble
 from jaxgpt.data.reading import documents, read_text, tidy
-from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer
+from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
 
 SPLITS = ("train", "valid", "test")
@@ -81,28 +81,30 @@ def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
         first = tokenizer.count_bytes(int(tokens[0])) if len(tokens) else 0
         return Split(tokens, None, len(part.encode()) - first)
     if tokenizer.boundary is None:
-        raise UserError("this model's vocabulary has no newline; use --data.mode stream")
+        raise UserError("the vocabulary has no token that ends a line; use --data.mode stream")
     tokens = tokenizer.encode_documents(part)
     size = len("".join(part).encode()) + len(part)
     return Split(tokens, np.flatnonzero(tokens == tokenizer.boundary), size)
 
 
-def read_content(data: Data) -> str | list[str]:
+def read_content(data: Data, tokenizer: Tokenizer | None = None) -> str | list[str]:
     """The stream, or the documents of a list."""
-    text = tidy(read_text(data.path, data.encoding))
+    text = (tokenizer.tidy if tokenizer else tidy)(read_text(data.path, data.encoding))
     return documents(text) if data.mode == "lines" else text
 
 
 def load_dataset(data: Data, tokenizer: Tokenizer | None = None) -> Dataset:
     """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made."""
-    content = read_content(data)
+    tokenizer = tokenizer or fixed_tokenizer(data)
+    content = read_content(data, tokenizer)
     parts: Sequence[str | list[str]]
     if isinstance(content, str):
         text, parts, known = content, split_stream(content, data), None
     else:
         text, parts = "\n".join(content), split_documents(content, data)
         known = np.sort(fingerprints(parts[0]))
-    tokenizer = tokenizer or fit_tokenizer(data, text)
+    training = [parts[0]] if isinstance(parts[0], str) else parts[0]
+    tokenizer = tokenizer or fit_tokenizer(data, text, training)
     train, valid, test = (tokenize(part, tokenizer) for part in parts)
     if not train.targets:
         raise UserError(

@@ -1,6 +1,8 @@
 """From a file or URL to tidy text."""
 
+import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxgpt.config import is_url
@@ -8,6 +10,11 @@ from jaxgpt.errors import UserError
 
 BUNDLED_NAMES = Path(__file__).with_name("names.txt")
 MOST_BYTES = 2**30
+PASSAGE = 2**14
+# Places to cut a text, best first. Common tokenizers join nothing across the first kind.
+SEAMS = tuple(
+    map(re.compile, (r"(?<=\S) |(?<=\w)[\r\n]", r"(?<=\S)\s", r"(?<!\r)[^\W\u1160-\u11ff]"))
+)
 
 
 def tidy(text: str) -> str:
@@ -19,6 +26,20 @@ def tidy(text: str) -> str:
 def documents(text: str) -> list[str]:
     """The lines of a list, without blank ones and without the spaces round each."""
     return list(filter(None, map(str.strip, text.split("\n"))))
+
+
+def passages(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text in short parts, cut between words, wherever its `blocks` happen to end."""
+    text, start = "", 0
+    for block in blocks:
+        text, start = text[start:] + block, 0
+        while len(text) - start > 2 * PASSAGE:
+            found = (seam.search(text, start + PASSAGE, start + 2 * PASSAGE) for seam in SEAMS)
+            end = next((match.start() for match in found if match), start + PASSAGE)
+            yield text[start:end]
+            start = end
+    if text:
+        yield text[start:]
 
 
 def read_text(source: str, encoding: str) -> str:

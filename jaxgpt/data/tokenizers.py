@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
+from jaxgpt.data.reading import tidy
 from jaxgpt.errors import UserError, unknown
 
 # A newline, a run of letters, numbers and apostrophes, or any other visible character.
@@ -29,6 +30,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int], before: str = "") -> str:
         """The text that `ids` add after the text `before`."""
+
+    def tidy(self, text: str) -> str:
+        """What readers and prompts do to text before it is encoded."""
+        return tidy(text)
 
     def encode_documents(self, documents: Sequence[str]) -> NDArray:
         """All documents in a row, with a boundary before, between and after them."""
@@ -143,16 +148,34 @@ class WordTokenizer(PieceTokenizer):
 PIECE_TOKENIZERS: dict[str, type[PieceTokenizer]] = {"char": CharTokenizer, "word": WordTokenizer}
 
 
-def fit_tokenizer(data: Data, text: str) -> Tokenizer:
-    """The tokenizer that `data` names, with a vocabulary that covers `text`."""
-    if data.tokenizer == "byte":
-        return ByteTokenizer()
-    if data.tokenizer not in PIECE_TOKENIZERS:
-        raise unknown("data.tokenizer", data.tokenizer, [*PIECE_TOKENIZERS, "byte"])
+def fixed_tokenizer(data: Data) -> Tokenizer | None:
+    """The tokenizer that `data` names, if it learns nothing from the text."""
+    from jaxgpt.data.subwords import SubwordTokenizer
+
+    if data.tokenizer.endswith(".json"):
+        return SubwordTokenizer.from_file(data.tokenizer)
+    if data.tokenizer not in (names := [*PIECE_TOKENIZERS, "byte", "bpe"]):
+        raise unknown("data.tokenizer", data.tokenizer, names, " (or name a tokenizer.json)")
+    return ByteTokenizer() if data.tokenizer == "byte" else None
+
+
+def fit_tokenizer(data: Data, text: str, training: Iterable[str] | None = None) -> Tokenizer:
+    """The tokenizer that `data` names. Pieces cover `text`; BPE learns from `training` alone."""
+    from jaxgpt.data.subwords import BpeTokenizer
+
+    if fixed := fixed_tokenizer(data):
+        return fixed
+    if data.tokenizer == "bpe":
+        return BpeTokenizer.fit([text] if training is None else training, data.vocab_size)
     return PIECE_TOKENIZERS[data.tokenizer].fit(text, lines=data.mode == "lines")
 
 
 def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
-    if description["kind"] == "byte":
+    from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
+
+    kind = description["kind"]
+    if kind == "byte":
         return ByteTokenizer()
-    return PIECE_TOKENIZERS[description["kind"]](description["pieces"])
+    if kind in PIECE_TOKENIZERS:
+        return PIECE_TOKENIZERS[kind](description["pieces"])
+    return {"bpe": BpeTokenizer, "subword": SubwordTokenizer}[kind](description["definition"])

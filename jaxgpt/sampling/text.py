@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config
-from jaxgpt.data.reading import tidy
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.specs import Params
@@ -29,10 +28,10 @@ class Continuation(msgspec.Struct, gc=False):
 
 def encode_prompt(prompt: str, tokenizer: Tokenizer, config: Config) -> list[int]:
     """The ids that the model reads. A list's item starts at a boundary, as does an empty prompt."""
-    ids = tokenizer.encode(tidy(prompt)).tolist()
+    ids = tokenizer.encode(tokenizer.tidy(prompt)).tolist()
     if config.data.mode == "stream":
         return ids or [tokenizer.boundary or 0]
-    if "\n" in tidy(prompt):
+    if "\n" in tokenizer.tidy(prompt):
         raise UserError(
             "this model was trained on single lines; leave the newline out of the prompt"
         )
@@ -48,7 +47,7 @@ def sample_text(
     uniforms: ArrayLike | None = None,
 ) -> list[Continuation]:
     """The samples that `config.sample` asks for."""
-    prompt, stop_text = tidy(config.sample.prompt), tidy(config.sample.stop)
+    prompt, stop_text = tokenizer.tidy(config.sample.prompt), tokenizer.tidy(config.sample.stop)
     end = tokenizer.boundary if config.data.mode == "lines" else None
 
     def text_of(ids: list[int], before: str = prompt) -> str:
