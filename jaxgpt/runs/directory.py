@@ -94,7 +94,11 @@ class RunDirectory:
         """Drop the lines of steps that were taken after the last checkpoint."""
         with self.metrics_file.open("a+b") as file:
             file.seek(0)
-            file.truncate(sum(map(len, itertools.islice(file, steps))))
+            line = file.readline()
+            # An imported run has no lines for the steps that it took elsewhere.
+            before = msgspec.json.decode(line)["step"] - 1 if line.endswith(b"}\n") else steps
+            file.seek(0)
+            file.truncate(sum(map(len, itertools.islice(file, max(steps - before, 0)))))
 
     def append_metrics(self, stretch: Stretch, reached: int) -> None:
         """A line for each step of the stretch up to `reached`."""

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config, anchor_paths, override
 from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_dataset, read_content, tokenize
-from jaxgpt.data.reading import tidy
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError, unknown
 from jaxgpt.model.init import count_parameters, gpt_shapes
@@ -89,7 +88,7 @@ class Run:
             self.params, self.tokenizer, config, seed=config.seed, uniforms=uniforms
         )
         if self.known is not None:
-            prompt = tidy(config.sample.prompt)
+            prompt = self.tokenizer.tidy(config.sample.prompt)
             prints = fingerprints([prompt + sample.text for sample in samples])
             nearest = self.known.take(np.searchsorted(self.known, prints), mode="clip")
             for sample, new in zip(samples, (nearest != prints).tolist(), strict=True):
@@ -105,7 +104,7 @@ class Run:
         else:
             source = {"data.path": file, "data.encoding": encoding or self.config.data.encoding}
             data = override(self.config, anchor_paths(source, Path.cwd())).data
-            part = tokenize(read_content(data), self.tokenizer)
+            part = tokenize(read_content(data, self.tokenizer), self.tokenizer)
         if not part.targets:
             return Evaluation(None, None, 0)
         loss = float(Evaluator(part, self.config.model)(self.params))
@@ -114,8 +113,13 @@ class Run:
     def own_split(self, name: str) -> Split:
         if name not in SPLITS:
             raise unknown("split", name, SPLITS)
+        data_hash = RunDirectory(self.path).manifest()["data_hash"]
+        if data_hash is None:
+            raise UserError(
+                f"{self.path} was imported and has no data of its own; name a file to evaluate on"
+            )
         dataset = load_dataset(self.config.data, self.tokenizer)
-        if dataset.digest != RunDirectory(self.path).manifest()["data_hash"]:
+        if dataset.digest != data_hash:
             raise UserError(
                 f"{self.config.data.path} has changed since this run was trained, so its splits "
                 "are gone; restore it, or name a file to evaluate on"
