@@ -1,0 +1,72 @@
+"""Numbers and settings as a reader wants to see them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+NOTHING = "–"
+# Characters that XML cannot hold, or that would break a label's line.
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def setting(value: Any, digits: int = 6) -> str:
+    """A config value, spelt as in TOML but for the quotes."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
+    return NOTHING if value is None else str(value) or '""'
+
+
+def settings(values: Mapping[str, Any], keys: Iterable[str], digits: int = 6) -> str:
+    """`lr 0.01, width 64`: a key loses its section unless that makes it ambiguous."""
+    keys = list(keys)
+    names = [key.rpartition(".")[2] for key in keys]
+    return ", ".join(
+        f"{key if names.count(name) > 1 or name == 'name' else name} "
+        + setting(values.get(key), digits)
+        for key, name in zip(keys, names, strict=True)
+    )
+
+
+def number(value: float | None, form: str = ".4f") -> str:
+    if value is None:
+        return NOTHING
+    huge = isinstance(value, float) and abs(value) >= 1e6
+    return format(value, ".2e" if huge else form).replace("-", "−")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def columns(text: str) -> int:
+    """The width in characters, where a Chinese one counts as two."""
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def legible(text: str) -> str:
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, most: int) -> str:
+    """One line for a figure. It loses its middle, since names tend to differ at their ends."""
+    short = text = legible(text)
+    keep = most // 2
+    while columns(short) > most:
+        short, keep = f"{text[:keep]}…{text[-keep:]}", keep - 1
+    return short
+
+
+def differing(rows: list[dict[str, Any]], keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if any(row.get(key) != rows[0].get(key) for row in rows)]

@@ -1,0 +1,174 @@
+"""Validation loss against one setting, and against two."""
+
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+
+from jaxgpt.reports.canvas import (
+    COLOURS,
+    FAINT,
+    INK,
+    LEFT,
+    LETTER,
+    RIGHT,
+    WIDTH,
+    Picture,
+    canvas,
+    look,
+    name_axes,
+    picture,
+)
+from jaxgpt.reports.labels import columns, number
+from jaxgpt.reports.scales import Scale, ceiling
+from jaxgpt.studies.results import Point
+
+MOST_JOINED = 32
+SHADES = 32  # From 50 up, matplotlib puts a bitmap in the colour bar.
+BEST = {"marker": "o", "ms": 10, "mfc": "none", "mec": INK, "mew": 0.9, "linestyle": ""}
+
+
+def lowest(points: list[Point], *keys: str) -> dict[tuple[Any, ...], Point]:
+    """The best point at each value of `keys`. Points come best first, and diverged ones last."""
+    return {tuple(point.point[key] for key in keys): point for point in reversed(points)}
+
+
+def losses(points: list[Point]) -> np.ndarray:
+    return np.array([point.valid_loss for point in points], float)
+
+
+def draw_against(key: str, arms: dict[str, list[Point]], unit: str) -> Picture:
+    """Each arm's points, best first. At least one has a loss."""
+    every = [point for points in arms.values() for point in points]
+    scale = Scale([point.point[key] for point in every])
+    scored = [point for point in every if point.valid_loss is not None]
+    best = min(scored, key=lambda point: point.valid_loss or 0)
+    low, high = losses(scored).min(), ceiling(losses(scored).tolist())
+    reach = min(max(p.spread or 0 for p in scored if (p.valid_loss or 0) <= high), high / 4)
+    margin = 0.07 * (high - low + 2 * reach or 1)
+    # Points that cannot be placed by their loss go in a strip along the top.
+    strip = high + reach + 2 * margin
+    misfits = {
+        "x": ("diverged", [point for point in every if point.diverged]),
+        "^": ("above the scale", [point for point in scored if (point.valid_loss or 0) > high]),
+    }
+    legend = [(name, look(i)) for i, name in enumerate(arms) if len(arms) > 1]
+    legend.append(("best", BEST))
+    legend += [
+        (name, {"marker": mark, "color": INK, "linestyle": ""})
+        for mark, (name, points) in misfits.items()
+        if points
+    ]
+    [axes] = canvas(2.2, legend)
+    joined = False
+    for index, (name, points) in enumerate(arms.items()):
+        # Arms step aside a little, so that their error bars do not hide each other.
+        shift = (index - (len(arms) - 1) / 2) * np.ptp(scale.limits) * 0.008
+        joined |= draw_arm(axes, points, key, scale, shift, high, look(index))
+        for mark, (_, misfit) in misfits.items():
+            if values := list({point.point[key]: 0 for point in misfit if point.arm == name}):
+                y = [strip + margin * (mark == "x")] * len(values)
+                axes.plot(scale(values) + shift, y, mark, color=COLOURS[index], ms=5, mew=1.2)
+        if name == best.arm:
+            axes.plot(scale([best.point[key]]) + shift, low, **BEST)
+    top = strip - margin
+    axes.set_xticks(*scale.ticks(WIDTH - LEFT - RIGHT))
+    axes.set_ylim(low - reach - margin, top)
+    axes.locator_params("y", nbins=6, steps=[1, 2, 5, 10])
+    if any(points for _, points in misfits.values()):
+        axes.set_yticks([y for y in axes.get_yticks() if low - reach - margin <= y <= top])
+        axes.axhspan(top, strip + 2 * margin, color="#f4f6f8", linewidth=0, zorder=1.9)
+        top = strip + 2 * margin
+    axes.set(xlim=scale.limits, ylim=(low - reach - margin, top))
+    name_axes(axes, scale.label(key), f"validation loss ({unit})")
+    caption = f"Validation loss against {key}."
+    if joined and reach:
+        caption += " Marks are means over seeds, and bars reach one standard deviation each way."
+    if any(len(lowest(points, key)) < len(points) for points in arms.values()):
+        caption += " Small dots are points with other values of the other settings."
+    return picture(f"loss-{key}", caption, axes)
+
+
+def draw_arm(
+    axes: Axes, points: list[Point], key: str, scale: Scale, shift: float, high: float, line: dict
+) -> bool:
+    """Whether the best points at each value were few enough to join."""
+
+    def place(points: list[Point]) -> tuple[np.ndarray, np.ndarray]:
+        y = losses(points)
+        return scale([point.point[key] for point in points]) + shift, np.where(y > high, np.nan, y)
+
+    front = sorted(lowest(points, key).values(), key=lambda point: scale.places[point.point[key]])
+    # In a random search every point has a value of its own, and other settings vary with it.
+    alone = all({**point.point, key: 0} == {**points[0].point, key: 0} for point in points)
+    if len(front) > MOST_JOINED or not (alone or len(front) < len(points)):
+        axes.plot(*place(points), linestyle="", markersize=3, alpha=0.65, mew=0, **line)
+        return False
+    if len(front) < len(points):
+        axes.plot(*place(points), "o", color=line["color"], markersize=2.5, alpha=0.4, mew=0)
+    x, y = place(front)
+    spread = np.array([point.spread or 0 for point in front])
+    axes.vlines(x, y - spread, y + spread, color=line["color"], linewidth=0.9)
+    axes.plot(x, y, linestyle="-" if scale.numeric else "", **line)
+    return True
+
+
+def draw_map(
+    name: str, title: str, points: list[Point], keys: tuple[str, str], shades: Normalize, unit: str
+) -> Picture:
+    """Cells where the points form a grid, and dots where they do not."""
+    cells = lowest(points, *keys)
+    xs, ys = zip(*cells, strict=True)
+    grid = len(cells) > 0.6 * len(set(xs)) * len(set(ys))
+    across, up = Scale(xs, grid), Scale(ys, grid)
+    height = float(np.clip(0.3 * len(up.values), 1.6, 3.2))
+    y_ticks = up.ticks(height, upright=True)
+    left = max(LEFT, 0.4 + LETTER * max(map(columns, y_ticks[1]), default=0))
+    width = WIDTH - left - 1
+    x, y, loss = across(xs), up(ys), losses(list(cells.values()))
+    failed, best = np.isnan(loss), np.nanargmin(loss)
+    legend = [("best", {**BEST, "marker": "s" if grid else "o", "mec": COLOURS[1], "mew": 1.5})]
+    legend += [("diverged", {"marker": "x", "color": FAINT, "linestyle": ""})] * bool(failed.any())
+    [axes] = canvas(height, legend, left=left, right=1)
+    colours = matplotlib.colormaps["viridis_r"].resampled(SHADES)
+    paint: dict[str, Any] = {"cmap": colours, "norm": shades}
+    if grid:
+        table = np.full((len(up.values), len(across.values)), np.nan)
+        table[y.astype(int), x.astype(int)] = loss
+        rows, cols = (np.arange(n + 1) - 0.5 for n in table.shape)
+        shown: Any = axes.pcolormesh(cols, rows, table, edgecolor="face", linewidth=0.2, **paint)
+        corners = np.array([[-1, 1, 1, -1, -1, 1], [-1, -1, 1, 1, -1, -1]]) / 2
+        outline = x[best] + corners[0], y[best] + corners[1]
+        axes.plot(*outline, color=COLOURS[1], linewidth=2, clip_on=False, zorder=3)
+        axes.grid(False)
+        if width / table.shape[1] > 0.44 and height / table.shape[0] > 0.16:
+            for i in np.flatnonzero(~failed):
+                text = number(loss[i], ".3f" if loss[i] < 100 else ".2g")
+                ink = "white" if shades(loss[i]) > 0.45 else INK
+                axes.text(x[i], y[i], text, color=ink, size=7, ha="center", va="center_baseline")
+    else:
+        order = np.argsort(-loss)[: (~failed).sum()]  # The best are drawn last, on top.
+        size = np.clip(12_000 / len(cells), 6, 40)
+        shown = axes.scatter(x[order], y[order], size, loss[order], linewidths=0, **paint)
+        axes.plot(x[best], y[best], **legend[0][1])
+    axes.plot(x[failed], y[failed], "x", color=FAINT)
+    axes.set_xticks(*across.ticks(width))
+    axes.set_yticks(*y_ticks)
+    axes.set(xlim=across.limits, ylim=up.limits)
+    name_axes(axes, across.label(keys[0]), up.label(keys[1]), left)
+    bar = axes.inset_axes((1 + 0.15 / width, 0, 0.12 / width, 1))
+    extend = "max" if np.nanmax(loss) > shades.vmax else "neither"
+    scale = axes.figure.colorbar(shown, bar, extend=extend, label=f"loss ({unit})")
+    scale.outline.set_visible(False)
+    caption = f"Mean validation loss{title} over {keys[0]} and {keys[1]}; lighter is better."
+    if len(cells) < len(points):
+        caption += " Each place shows its best point over the other settings."
+    return picture(name, caption, axes)
+
+
+def shading(points: list[Point]) -> Normalize:
+    """One colour scale for all the maps of a study."""
+    scores = [point.valid_loss for point in points if point.valid_loss is not None]
+    return Normalize(min(scores), max(ceiling(scores), min(scores) + 1e-3))

@@ -1,0 +1,53 @@
+"""What a page is made of, and its HTML."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from jaxgpt.reports.canvas import Picture
+from jaxgpt.reports.labels import legible
+
+
+class Finding(NamedTuple):
+    """A line at the top of the page. A badge that is a verdict takes its colour."""
+
+    badge: str
+    headline: str
+    detail: str = ""
+
+
+class Table(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    names: int = 1
+    """How many columns, from the left, say what a row is. The others hold numbers."""
+
+
+class Section(NamedTuple):
+    title: str
+    pictures: Sequence[Picture] = ()
+    tables: Sequence[Table] = ()
+
+
+class Page(NamedTuple):
+    title: str
+    summary: str
+    findings: list[Finding]
+    notes: list[str]
+    sections: list[Section]
+
+
+def render(page: Page, figures: str) -> str:
+    """`figures` names the folder beside the page that holds the same pictures as files."""
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    # As an image, an SVG shares neither ids nor styles with the page, and can run nothing.
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["legible"] = legible
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(page=page, figures=figures)

@@ -1,0 +1,162 @@
+"""The page that overlays plain runs."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from jaxgpt.reports.curves import MOST, Series, draw_curves
+from jaxgpt.reports.labels import count, differing, duration, number, setting, settings
+from jaxgpt.reports.page import Finding, Page, Section, Table
+from jaxgpt.reports.records import Record
+
+MOST_KEYS = 3
+
+
+def runs_page(records: list[Record]) -> Page:
+    rows = [record.settings for record in records]
+    keys = differing(rows, rows[0])
+    groups = pool(records, keys)
+    shown = list(groups)
+    caption = "Every run."
+    if len(groups) > MOST:
+        leaders = sorted(groups, key=lambda label: mean_loss(groups[label]))[:MOST]
+        shown = [label for label in groups if label in leaders]
+        caption = f"The best {MOST} of {len(groups):,}, by validation loss."
+    series = [
+        Series(
+            label,
+            [record.curves for record in groups[label]],
+            sum(record.status == "diverged" for record in groups[label]),
+        )
+        for label in shown
+    ]
+    diverged = sum(record.status == "diverged" for record in records)
+    facts = [
+        count(len(records), "run"),
+        f"{diverged:,} diverged" if diverged else "none diverged",
+        "losses in nats per token",
+    ]
+    sections = [
+        Section("Learning curves", draw_curves(series, caption)),
+        Section("Results", tables=[results_table(records, keys)]),
+        Section("Settings", tables=settings_tables(records, keys)),
+    ]
+    title = records[0].path.resolve().name if len(records) == 1 else count(len(records), "run")
+    return Page(title, " · ".join(facts), findings(groups, records), notes(records), sections)
+
+
+def pool(records: list[Record], keys: list[str]) -> dict[str, list[Record]]:
+    """Runs by label. Seeds of one config share a label, unless they are few and all there is."""
+    if keys != ["seed"] or len(records) > MOST:
+        keys = [key for key in keys if key != "seed"]
+    groups: dict[Any, list[Record]] = {}
+    for record in records:
+        groups.setdefault(tuple(record.settings[key] for key in keys), []).append(record)
+    naming = telling_keys([group[0].settings for group in groups.values()], keys)
+    labelled = {}
+    for group in groups.values():
+        values = group[0].settings | {"data.path": short_path(group[0], records)}
+        label = settings(values, naming, 12)
+        # A seed counts once, and a stopped run must not cut the mean of the others short.
+        repeated = len({record.settings["seed"] for record in group}) < len(group)
+        whole = [record for record in group if record.status != "stopped" and not repeated]
+        if len(whole) < 2:
+            whole = []
+        else:
+            labelled[label or count(len(whole), "seed")] = whole
+        for record in group:
+            if not any(record is other for other in whole):
+                plain = label and len(group) == 1 and len(naming) <= MOST_KEYS
+                labelled[label if plain else str(record.path)] = [record]
+    return labelled
+
+
+def short_path(record: Record, records: list[Record]) -> str:
+    """The data's file name, if that is enough to tell it from the others'."""
+    paths = {other.settings["data.path"] for other in records}
+    path = record.settings["data.path"]
+    if len({Path(other).name for other in paths}) == len(paths):
+        path = Path(path).name
+    return path or "bundled names"
+
+
+def telling_keys(rows: list[dict[str, Any]], keys: list[str]) -> list[str]:
+    """All of `keys` if they are few, and otherwise enough of them to tell the rows apart."""
+    if len(keys) <= MOST_KEYS:
+        return keys
+
+    def distinct(chosen: list[str]) -> int:
+        return len({tuple(row[key] for key in chosen) for row in rows})
+
+    chosen: list[str] = []
+    while distinct(chosen) < len(rows):
+        chosen.append(max(keys, key=lambda key: distinct([*chosen, key])))
+    return chosen
+
+
+def mean_loss(records: list[Record]) -> float:
+    losses = [valid_loss(record) for record in records]
+    return sum(math.inf if loss is None else loss for loss in losses) / len(losses)
+
+
+def valid_loss(record: Record) -> float | None:
+    return None if record.status == "diverged" else record.outcome.valid_loss
+
+
+def findings(groups: dict[str, list[Record]], records: list[Record]) -> list[Finding]:
+    label = min(groups, key=lambda label: mean_loss(groups[label]))
+    loss, seeds = mean_loss(groups[label]), len(groups[label])
+    if loss == math.inf or len({record.data_hash for record in records}) > 1:
+        return []
+    result = f"Validation loss {number(loss)} nats per token"
+    result += f", the mean of {seeds} seeds." if seeds > 1 else "."
+    if len(groups) == 1:
+        return [Finding("result", result)]
+    advice = " To tell a real gain from a lucky seed, use jaxgpt compare."
+    return [Finding("lowest", label, result + advice)]
+
+
+def notes(records: list[Record]) -> list[str]:
+    found = []
+    if len({record.data_hash for record in records}) > 1:
+        found.append(
+            "These runs differ in their data, splits or tokenizer, so their losses are not on "
+            "one scale. For one that is, use jaxgpt eval on a common file and read bits per byte."
+        )
+    if idle := [str(record.path) for record in records if not record.steps]:
+        found.append(f"There are no training steps to draw for {', '.join(idle)}.")
+    return found
+
+
+def results_table(records: list[Record], keys: list[str]) -> Table:
+    keys = keys if len(keys) <= MOST_KEYS else []
+    rows = [
+        [
+            str(record.path),
+            *(setting(record.settings[key]) for key in keys),
+            record.status,
+            f"{record.steps:,}",
+            number(valid_loss(record)),
+            number(record.outcome.tokens, ","),
+            duration(record.outcome.seconds),
+        ]
+        for record in records
+    ]
+    return Table(
+        "Validation loss, tokens and time are as of the last checkpoint; the loss is the kept "
+        "model's.",
+        ["run", *keys, "status", "steps", "validation loss", "tokens", "time"],
+        rows,
+        1 + len(keys),
+    )
+
+
+def settings_tables(records: list[Record], keys: list[str]) -> list[Table]:
+    shared = [[key, setting(v)] for key, v in records[0].settings.items() if key not in keys]
+    caption = "The settings that all runs share." if len(records) > 1 else "The run's settings."
+    tables = [Table(caption, ["setting", "value"], shared, 2)]
+    if len(keys) > MOST_KEYS:
+        header = ["setting", *(str(record.path) for record in records)]
+        rows = [[key, *(setting(record.settings[key]) for record in records)] for key in keys]
+        tables.insert(0, Table("The settings that differ.", header, rows, len(header)))
+    return tables

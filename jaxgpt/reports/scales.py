@@ -1,0 +1,89 @@
+"""Where the values of a setting go along an axis, and which losses are worth the room."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from jaxgpt.reports.canvas import LETTER
+from jaxgpt.reports.labels import columns, setting, shorten
+
+FEW = 12
+
+
+class Scale:
+    """Linear, logarithmic or a row of categories, whichever spreads the values best."""
+
+    def __init__(self, values: Sequence[Any], categories: bool = False) -> None:
+        self.values = list(dict.fromkeys(values))
+        self.numeric = all(type(value) in (int, float) for value in self.values)
+        self.kind = "categories"
+        if self.numeric:
+            self.values.sort()
+            if not categories and len(self.values) > 1:
+                self.kind = best_kind(np.array(self.values, float))
+        self.places = {value: index for index, value in enumerate(self.values)}
+
+    def __call__(self, values: Sequence[Any]) -> NDArray:
+        if self.kind == "categories":
+            return np.array([self.places[value] for value in values], float)
+        return np.log10(values) if self.kind == "log" else np.array(values, float)
+
+    def label(self, key: str) -> str:
+        return f"{key} (log scale)" if self.kind == "log" else key
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        low, high = self([self.values[0], self.values[-1]])
+        margin = 0.5 if self.kind == "categories" else 0.05 * (high - low)
+        return low - margin, high + margin
+
+    def ticks(self, inches: float, upright: bool = False) -> tuple[list[float], list[str]]:
+        """Places and labels that do not collide on an axis of this length."""
+        values = self.values
+        if self.kind != "categories" and len(values) > FEW:
+            values = round_values(values[0], values[-1], self.kind == "log")
+        low, high = self.limits
+        most = 24 if upright else max(10, int(inches / len(values) / LETTER) - 1)
+        ticks: dict[float, str] = {}
+        free = -math.inf
+        for place, value in zip(self(values).tolist(), values, strict=True):
+            text = shorten(setting(value, 3), most)
+            middle = (place - low) / (high - low) * inches
+            half = 0.08 if upright else (columns(text) + 0.9) * LETTER / 2
+            if middle - half >= free:
+                ticks[place], free = text, middle + half
+        return list(ticks), list(ticks.values())
+
+
+def best_kind(values: NDArray) -> str:
+    def unevenness(places: NDArray) -> float:
+        even = np.linspace(0, 1, len(places))
+        return np.abs((places - places[0]) / np.ptp(places) - even).mean()
+
+    if values[0] > 0:
+        wide = values[-1] >= 4 * values[0]
+        return "log" if wide and unevenness(np.log(values)) <= unevenness(values) else "linear"
+    # Such as 0, 0.001, 0.01 and 0.1, which no logarithm can show and a line would crowd.
+    return "categories" if len(values) <= FEW and unevenness(values) > 0.15 else "linear"
+
+
+def round_values(low: float, high: float, log: bool) -> list[float]:
+    if log:
+        decades = math.log10(high / low)
+        digits = (1,) if decades > 4 else (1, 3) if decades > 2 else (1, 2, 5)
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        values = [float(f"{digit}e{power}") for power in powers for digit in digits]
+    else:
+        values = [float(f"{value:.12g}") for value in MaxNLocator(6).tick_values(low, high)]
+    return [int(v) if v.is_integer() and v < 1e9 else v for v in values if low <= v <= high]
+
+
+def ceiling(losses: Sequence[float]) -> float:
+    """The highest loss to make room for: one that blew up must not flatten all the others."""
+    best, middle = min(losses), np.median(losses)
+    fence = min(2 * best + 1, max(best + 10 * (middle - best), 1.1 * best))
+    return max(loss for loss in losses if loss <= fence)
