@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
+from jaxgpt.data.corpus import SPLITS as SPLITS
+from jaxgpt.data.corpus import is_folder, open_corpus
 from jaxgpt.data.draws import scramble
 from jaxgpt.data.reading import documents, read_text, tidy
 from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
-
-SPLITS = ("train", "valid", "test")
 
 
 class Split(NamedTuple):
@@ -26,7 +27,7 @@ class Split(NamedTuple):
     tokens: NDArray
     boundaries: NDArray | None
     """For a list, where the boundary tokens stand: document i lies between entries i and i + 1."""
-    bytes: int
+    bytes: float
     """The UTF-8 length of the predicted text, with a byte for each closing boundary."""
 
     @property
@@ -93,8 +94,32 @@ def read_content(data: Data, tokenizer: Tokenizer | None = None) -> str | list[s
     return documents(text) if data.mode == "lines" else text
 
 
+def load_split(data: Data, tokenizer: Tokenizer) -> Split:
+    """What to score a model on: the whole of a file, or the validation split of a folder."""
+    if is_folder(data.path):
+        return load_folder(replace(data, mode="stream"), tokenizer).valid
+    return tokenize(read_content(data, tokenizer), tokenizer)
+
+
+def load_folder(data: Data, tokenizer: Tokenizer | None) -> Dataset:
+    tokenizer, stored = open_corpus(data, tokenizer)
+    train, valid, test = (Split(part.tokens, None, part.bytes) for part in stored)
+    if not train.targets:
+        raise UserError(f"{data.path} has under 2 tokens to train on; make it from more text")
+    content = "".join(part.sha256 for part in stored)
+    return Dataset(tokenizer, train, valid, test, data_hash(content, tokenizer))
+
+
+def data_hash(content: str, tokenizer: Tokenizer) -> str:
+    digest = hashlib.sha256(content.encode())
+    digest.update(json.dumps(tokenizer.describe()).encode())
+    return digest.hexdigest()
+
+
 def load_dataset(data: Data, tokenizer: Tokenizer | None = None) -> Dataset:
     """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made."""
+    if is_folder(data.path):
+        return load_folder(data, tokenizer)
     tokenizer = tokenizer or fixed_tokenizer(data)
     content = read_content(data, tokenizer)
     parts: Sequence[str | list[str]]
@@ -111,6 +136,4 @@ def load_dataset(data: Data, tokenizer: Tokenizer | None = None) -> Dataset:
             f"the training part of {data.path} has {len(train.tokens) - (known is not None)} "
             "tokens and needs 2; give more text, or hold none out: --data.valid 0 --data.test 0"
         )
-    digest = hashlib.sha256(text.encode())
-    digest.update(json.dumps(tokenizer.describe()).encode())
-    return Dataset(tokenizer, train, valid, test, digest.hexdigest(), known)
+    return Dataset(tokenizer, train, valid, test, data_hash(text, tokenizer), known)

@@ -10,6 +10,8 @@ from jaxgpt.errors import UserError
 
 BUNDLED_NAMES = Path(__file__).with_name("names.txt")
 MOST_BYTES = 2**30
+# What stands between the documents of a corpus while it is read. No text file holds it.
+END = "\0"
 PASSAGE = 2**14
 # Places to cut a text, best first. Common tokenizers join nothing across the first kind.
 SEAMS = tuple(
@@ -45,14 +47,15 @@ def passages(blocks: Iterable[str]) -> Iterator[str]:
 def read_text(source: str, encoding: str) -> str:
     """The text of a file or URL, as it is; of the bundled names if `source` is empty."""
     path = download(source) if is_url(source) else Path(source or BUNDLED_NAMES)
+    check_encoding(encoding)
+    if path.suffix.lower() in (".gz", ".parquet"):
+        raise UserError(f"{source} is not plain text; tokenize it first with jaxgpt prepare")
     try:
         if path.stat().st_size > MOST_BYTES:
-            raise UserError(f"{source} is over 1 GiB, the limit for a file that is read whole")
+            raise UserError(f"{source} is over 1 GiB; tokenize it first with jaxgpt prepare")
         text = path.read_bytes().decode(encoding)
     except OSError as error:
         raise UserError(f"cannot read {source}: {error.strerror}; check the path") from None
-    except LookupError:
-        raise UserError(f"data.encoding {encoding!r} is not a text encoding; try utf-8") from None
     except UnicodeError as error:
         raise not_text(source, encoding, f"byte {getattr(error, 'start', 0)} is invalid") from None
     if "\0" in text:
@@ -60,6 +63,13 @@ def read_text(source: str, encoding: str) -> str:
     if not text.removeprefix("\ufeff").strip():
         raise UserError(f"{source} is empty; give a file with some text in it")
     return text
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise UserError(f"data.encoding {encoding!r} is not a text encoding; try utf-8") from None
 
 
 def not_text(source: str, encoding: str, evidence: str) -> UserError:

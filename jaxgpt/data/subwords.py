@@ -1,15 +1,15 @@
 """Subword tokenizers: any tokenizer.json, and byte-level BPE learned from a text."""
 
-import itertools
+import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgpt.data.reading import passages, read_text, tidy
+from jaxgpt.data.reading import END, passages, tidy
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError, require
 
@@ -18,7 +18,15 @@ END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "
 # Many tokenizers treat the start of a text specially. This stands in for whatever came before.
 ANCHOR = "a"
 # The library needs about a hundred bytes of memory for each character that it is given.
-BATCH_CHARACTERS = 2**20
+BATCH_CHARACTERS = 2**18 * min(os.cpu_count() or 1, 16)
+
+
+class Passage(NamedTuple):
+    """Part of a document: it `goes_on` from the part before, and is `closed` by a boundary."""
+
+    text: str
+    goes_on: bool
+    closed: bool = False
 
 
 class SubwordTokenizer(Tokenizer):
@@ -29,7 +37,7 @@ class SubwordTokenizer(Tokenizer):
     def __init__(self, definition: str) -> None:
         library = require("tokenizers", "bpe")
         try:
-            self.engine = library.Tokenizer.from_str(definition)
+            self.engine = library.Tokenizer.from_str(out_of_reach(definition))
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"not a tokenizer.json ({error}); check the file") from None
         self.definition = definition
@@ -46,10 +54,6 @@ class SubwordTokenizer(Tokenizer):
         self.byte_level = isinstance(self.engine.decoder, library.decoders.ByteLevel)
         [self.anchor] = self.encode_batch([ANCHOR])
 
-    @classmethod
-    def from_file(cls, path: str | Path) -> "SubwordTokenizer":
-        return cls(read_text(str(path), "utf-8-sig"))
-
     def tidy(self, text: str) -> str:
         return text
 
@@ -60,23 +64,30 @@ class SubwordTokenizer(Tokenizer):
             raise UserError(f"the tokenizer cannot encode this text ({error})") from None
         return [encoding.ids for encoding in encodings]
 
-    def encode_passages(self, parts: Sequence[tuple[str, bool]]) -> list[NDArray]:
-        found = []
+    def encode_passages(self, parts: Iterable[Passage]) -> Iterator[NDArray]:
+        """The ids of the parts, a batch at a time. The library spreads each over all cores."""
         for batch in bounded(parts):
-            anchored = [goes_on and text[:1].isspace() for text, goes_on in batch]
-            texts = [ANCHOR * flag + text for (text, _), flag in zip(batch, anchored, strict=True)]
-            for ids, flag in zip(self.encode_batch(texts), anchored, strict=True):
-                found.append(np.array(ids[len(self.anchor) * flag :], self.dtype))
-        return found
+            leads = [part.goes_on and part.text[:1].isspace() for part in batch]
+            texts = [ANCHOR * lead + part.text for part, lead in zip(batch, leads, strict=True)]
+            ids: list[Any] = []
+            for part, lead, own in zip(batch, leads, self.encode_batch(texts), strict=True):
+                ids += own[len(self.anchor) * lead :]
+                ids += [self.boundary] * part.closed
+            yield np.array(ids, self.dtype)
 
-    def encode(self, text: str) -> NDArray:
-        parts = [(passage, index > 0) for index, passage in enumerate(passages([text]))]
+    def joined(self, parts: Iterable[Passage]) -> NDArray:
         return np.concatenate([np.empty(0, self.dtype), *self.encode_passages(parts)])
 
+    def encode(self, text: str) -> NDArray:
+        return self.joined(Passage(part, i > 0) for i, part in enumerate(passages([text])))
+
     def encode_documents(self, documents: Sequence[str]) -> NDArray:
-        end = np.array([self.boundary], self.dtype)
-        encoded = self.encode_passages([(document, False) for document in documents])
-        return np.concatenate([end, *itertools.chain(*zip(encoded, itertools.repeat(end)))])
+        return self.joined(in_documents([END.join(["", *documents, ""])]))
+
+    def encode_stream(self, blocks: Iterable[str]) -> Iterator[NDArray]:
+        if self.boundary is None:
+            blocks = (block.replace(END, "\n") for block in blocks)
+        return self.encode_passages(in_documents(blocks))
 
     def decode(self, ids: Sequence[int], before: str = "") -> str:
         lead = self.anchor if before else []
@@ -86,11 +97,12 @@ class SubwordTokenizer(Tokenizer):
         )
         return text[len(skipped) :]
 
-    def count_bytes(self, token: int) -> int:
-        piece = self.engine.id_to_token(token)
-        if self.byte_level:
-            return len(piece)  # It spells each byte with one character.
-        return 1 if re.fullmatch("<0x..>", piece) else super().count_bytes(token)
+    def count_bytes(self, token: int, before: str = "") -> int:
+        piece = self.engine.id_to_token(token) or ""
+        if token == self.boundary or re.fullmatch("<0x..>", piece):
+            return 1
+        # A byte-level vocabulary spells each byte with one character.
+        return len(piece) if self.byte_level else super().count_bytes(token, before)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, "definition": self.definition}
@@ -121,13 +133,39 @@ class BpeTokenizer(SubwordTokenizer):
         return tidy(text)
 
 
-def bounded(parts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+def in_documents(blocks: Iterable[str]) -> Iterator[Passage]:
+    goes_on = False
+    for passage in passages(blocks):
+        *closed, rest = passage.split(END)
+        for text in closed:
+            yield Passage(text, goes_on, closed=True)
+            goes_on = False
+        yield Passage(rest, goes_on)
+        goes_on = bool(rest)
+
+
+def bounded(parts: Iterable[Passage]) -> Iterator[list[Passage]]:
     batch, size = [], 0
     for part in parts:
         batch.append(part)
-        size += len(part[0]) + 16
+        size += len(part.text) + 16
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def out_of_reach(definition: str) -> str:
+    """A definition in which no text encodes as an end-of-text token."""
+    content = json.loads(definition)
+    for token in content.get("added_tokens", []):
+        token["special"] |= token["content"] in END_OF_TEXT
+    if content["model"].get("type") == "Unigram":  # It lists special tokens as the likeliest.
+        special = {token["content"] for token in content["added_tokens"] if token["special"]}
+        lowest = min(score for _, score in content["model"]["vocab"])
+        content["model"]["vocab"] = [
+            [piece, (lowest - 10) * len(piece) if piece in special else score]
+            for piece, score in content["model"]["vocab"]
+        ]
+    return json.dumps(content)

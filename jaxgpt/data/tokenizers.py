@@ -1,15 +1,17 @@
 """Text to token ids and back. A tokenizer never alters or drops text silently."""
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
-from jaxgpt.data.reading import tidy
+from jaxgpt.data.reading import END, read_text, tidy
 from jaxgpt.errors import UserError, unknown
 
 # A newline, a run of letters, numbers and apostrophes, or any other visible character.
@@ -39,9 +41,13 @@ class Tokenizer(ABC):
         """All documents in a row, with a boundary before, between and after them."""
         return self.encode("\n".join(["", *documents, ""]))
 
-    def count_bytes(self, token: int) -> int:
-        """The UTF-8 length of a token's text."""
-        return len(self.decode([token]).encode())
+    def encode_stream(self, blocks: Iterable[str]) -> Iterator[NDArray]:
+        """The ids of a long text, a part at a time, with a boundary for each `END`."""
+        return (self.encode(block.replace(END, "\n")) for block in blocks)
+
+    def count_bytes(self, token: int, before: str = "") -> int:
+        """The UTF-8 length of a token's text, after the text `before`."""
+        return len(self.decode([token], before).encode())
 
     def describe(self) -> dict[str, Any]:
         """JSON from which `restore_tokenizer` rebuilds it."""
@@ -61,8 +67,32 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], before: str = "") -> str:
         return bytes(map(int, ids)).decode(errors="replace")
 
-    def count_bytes(self, token: int) -> int:
+    def count_bytes(self, token: int, before: str = "") -> int:
         return 1
+
+
+class IdTokenizer(Tokenizer):
+    """For ids whose meaning is unknown: their text is their numbers."""
+
+    kind, boundary = "ids", None
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+
+    def encode(self, text: str) -> NDArray:
+        for word in text.split():
+            if not word.isdecimal() or len(word) > 9 or int(word) >= self.vocab_size:
+                raise UserError(
+                    f"this model knows ids and no text, so it cannot read {word[:40]!r}; give "
+                    f"numbers below {self.vocab_size}, or train with --data.tokenizer FILE.json"
+                )
+        return np.array(list(map(int, text.split())), self.dtype)
+
+    def decode(self, ids: Sequence[int], before: str = "") -> str:
+        return " ".join([""] * bool(before) + list(map(str, ids)))
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.kind, "vocab_size": self.vocab_size}
 
 
 class PieceTokenizer(Tokenizer):
@@ -150,10 +180,8 @@ PIECE_TOKENIZERS: dict[str, type[PieceTokenizer]] = {"char": CharTokenizer, "wor
 
 def fixed_tokenizer(data: Data) -> Tokenizer | None:
     """The tokenizer that `data` names, if it learns nothing from the text."""
-    from jaxgpt.data.subwords import SubwordTokenizer
-
     if data.tokenizer.endswith(".json"):
-        return SubwordTokenizer.from_file(data.tokenizer)
+        return read_tokenizer(data.tokenizer)
     if data.tokenizer not in (names := [*PIECE_TOKENIZERS, "byte", "bpe"]):
         raise unknown("data.tokenizer", data.tokenizer, names, " (or name a tokenizer.json)")
     return ByteTokenizer() if data.tokenizer == "byte" else None
@@ -170,12 +198,27 @@ def fit_tokenizer(data: Data, text: str, training: Iterable[str] | None = None) 
     return PIECE_TOKENIZERS[data.tokenizer].fit(text, lines=data.mode == "lines")
 
 
+def read_tokenizer(path: str | Path) -> Tokenizer:
+    """From a tokenizer.json, or from the vocabulary.json of a run or a prepared folder."""
+    text = read_text(str(path), "utf-8-sig")
+    try:
+        content = json.loads(text)
+        imported = {"kind": "subword", "definition": text}
+        return restore_tokenizer(imported if "model" in content else content)
+    except UserError as error:
+        raise UserError(f"cannot use {path}: {error}") from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is not a tokenizer.json; check the path") from None
+
+
 def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
     from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
 
     kind = description["kind"]
     if kind == "byte":
         return ByteTokenizer()
+    if kind == "ids":
+        return IdTokenizer(description["vocab_size"])
     if kind in PIECE_TOKENIZERS:
         return PIECE_TOKENIZERS[kind](description["pieces"])
     return {"bpe": BpeTokenizer, "subword": SubwordTokenizer}[kind](description["definition"])

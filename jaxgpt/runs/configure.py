@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jaxgpt.config import Config, Settings, anchor_paths, override, read_settings
 from jaxgpt.config import preset as named_preset
+from jaxgpt.data.corpus import corpus_settings, is_folder
 from jaxgpt.data.reading import documents, read_text, tidy
 
 log = logging.getLogger("jaxgpt")
@@ -30,6 +31,8 @@ def configure(
     changes |= anchor_paths(settings or {}, Path.cwd())
     if file is not None:
         changes |= anchor_paths({"data.path": file}, Path.cwd())
+    if isinstance(path := changes.get("data.path"), str) and is_folder(path):
+        changes |= corpus_settings(Path(path), changes)
     if preset is None and changes.get("data.path"):
         data = override(Config(), {k: v for k, v in changes.items() if k.startswith("data.")}).data
         if "data.mode" in changes:
