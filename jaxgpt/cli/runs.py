@@ -19,6 +19,7 @@ def train_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--preset", help=f"one of {', '.join(PRESETS)}; else chosen for the file")
     parser.add_argument("--config", metavar="FILE", help="TOML settings, on top of the preset")
     parser.add_argument("--out", metavar="DIR", help="the run directory; the same one resumes")
+    parser.add_argument("--init", metavar="RUN", help="fine-tune this run's model")
     parser.add_argument("--stop-at", type=int, metavar="STEP", help="save and stop at this step")
     add_settings(parser, KEYS)
 
@@ -28,8 +29,10 @@ def train(args: Namespace) -> Output:
     settings = given_settings(args)
     if "model.vocab_size" in settings:
         raise UserError("model.vocab_size comes from the tokenizer; leave it out")
-    config = jaxgpt.configure(args.file, settings, preset=args.preset, config_file=args.config)
-    run = jaxgpt.train(config, args.out, stop_at=args.stop_at)
+    config = jaxgpt.configure(
+        args.file, settings, preset=args.preset, config_file=args.config, init=args.init
+    )
+    run = jaxgpt.train(config, args.out, init=args.init, stop_at=args.stop_at)
     samples = [] if run.status == "diverged" else run.sample()
     progress = run.progress
     fields = {

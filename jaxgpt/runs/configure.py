@@ -25,14 +25,22 @@ def configure(
     *,
     preset: str | None = None,
     config_file: str | Path | None = None,
+    init: str | Path | None = None,
 ) -> Config:
-    """A preset, then a TOML file, then `settings`. Without a preset, one is chosen for the data."""
+    """A preset, then a TOML file, then `settings`. Without a preset, one is chosen for the data.
+
+    With `init`, the model is that run's, and the default recipe is one for fine-tuning it.
+    """
     changes = read_settings(Path(config_file)) if config_file else {}
     changes |= anchor_paths(settings or {}, Path.cwd())
     if file is not None:
         changes |= anchor_paths({"data.path": file}, Path.cwd())
     if isinstance(path := changes.get("data.path"), str) and is_folder(path):
         changes |= corpus_settings(Path(path), changes)
+    if init is not None:
+        from jaxgpt.runs.finetune import inherit  # It loads JAX.
+
+        return inherit(init, changes, preset)
     if preset is None and changes.get("data.path"):
         data = override(Config(), {k: v for k, v in changes.items() if k.startswith("data.")}).data
         if "data.mode" in changes:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config, anchor_paths, override
-from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_dataset, read_content, tokenize
+from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_dataset, load_split
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError, unknown
 from jaxgpt.model.init import count_parameters, gpt_shapes
@@ -104,7 +104,7 @@ class Run:
         else:
             source = {"data.path": file, "data.encoding": encoding or self.config.data.encoding}
             data = override(self.config, anchor_paths(source, Path.cwd())).data
-            part = tokenize(read_content(data, self.tokenizer), self.tokenizer)
+            part = load_split(data, self.tokenizer)
         if not part.targets:
             return Evaluation(None, None, 0)
         loss = float(Evaluator(part, self.config.model)(self.params))

@@ -7,15 +7,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxgpt.config import Config, anchor_paths, override
+from jaxgpt.config import Config, anchor_paths, flatten, override
 from jaxgpt.data.dataset import Dataset, load_dataset
+from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.model.specs import Params
 from jaxgpt.runs.checkpoints import Checkpoints
 from jaxgpt.runs.configure import configure
 from jaxgpt.runs.directory import MANIFEST, RunDirectory, essentials
 from jaxgpt.runs.files import fresh_directory, own
+from jaxgpt.runs.finetune import check_inherited, shorten, summary, weights_hash
 from jaxgpt.runs.interrupts import Interrupted, deferred_signals
-from jaxgpt.runs.run import Run
+from jaxgpt.runs.run import Run, load
 from jaxgpt.runs.saving import train_and_save
 from jaxgpt.sampling.text import encode_prompt
 from jaxgpt.training.loop import Stretch, Trainer
@@ -27,25 +30,27 @@ def train(
     config: Config | str | Path | None = None,
     out: str | Path | None = None,
     *,
+    init: str | Path | None = None,
     stop_at: int | None = None,
     quiet: bool = False,
 ) -> Run:
     """Train a config, or a file with the preset that suits it. The same `out` resumes.
 
     Without `out`, the run gets a new directory under `runs/`. A progress bar shows on a terminal
-    unless `quiet`.
+    unless `quiet`. With `init`, training starts from that run's kept model and a fresh optimizer.
     """
-    config = config if isinstance(config, Config) else configure(config)
+    config = config if isinstance(config, Config) else configure(config, init=init)
     config = override(config, anchor_paths(config, Path.cwd()))
     if stop_at is not None and stop_at < 0:
         raise UserError(f"cannot stop at step {stop_at}; give 0 or more")
     # All that can be wrong with the input shows here, before anything is written.
-    dataset = load_dataset(config.data)
+    tokenizer, params, origin = starting_point(config, init)
+    dataset = load_dataset(config.data, tokenizer)
     config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
     encode_prompt(config.sample.prompt, dataset.tokenizer, config)
     trainer = Trainer([config], dataset)
     trainer.blank()
-    origin = {"data_hash": dataset.digest}
+    origin["data_hash"] = dataset.digest
 
     label = Path(config.data.path or "names").stem[:40]
     directory = RunDirectory(Path(out) if out else fresh_directory(Path("runs"), label))
@@ -58,7 +63,8 @@ def train(
         else:
             directory.create(config, dataset.tokenizer, dataset.known, origin)
         if not checkpoints.resume(trainer):
-            trainer.begin()
+            trainer.begin(params)
+        del params  # The trainer has its own copy.
         until = config.train.steps if stop_at is None else min(stop_at, config.train.steps)
         describe(trainer, dataset, until)
         advance(trainer, directory, checkpoints, until, heard, quiet)
@@ -70,9 +76,26 @@ def train(
     return Run(directory.path, config, dataset.tokenizer, trainer.kept, trainer.progress[0])
 
 
+def starting_point(
+    config: Config, init: str | Path | None
+) -> tuple[Tokenizer | None, Params | None, dict[str, Any]]:
+    """The tokenizer and parameters that `init` hands down, and what the manifest says of it."""
+    if init is None:
+        return None, None, {}
+    parent = load(init)
+    check_inherited(flatten(config), parent.config, init)
+    origin = {"init": str(parent.path.resolve()), "init_hash": weights_hash(parent.params)}
+    return parent.tokenizer, shorten(parent.params, config.model.context), origin
+
+
 def check_same(directory: RunDirectory, config: Config, origin: dict[str, Any]) -> None:
     """A run goes on only as the experiment that it began as."""
     manifest = directory.manifest()
+    if not manifest.get("resumable", True):
+        raise UserError(
+            f"{directory.path} holds a model without its optimizer's state, so it cannot resume; "
+            f"train on from it with --init {directory.path} and another --out"
+        )
     old, new = essentials(directory.config()), essentials(config)
     if config.optim.schedule == "constant" and new["train.steps"] > old["train.steps"]:
         old["train.steps"] = new["train.steps"]
@@ -81,10 +104,12 @@ def check_same(directory: RunDirectory, config: Config, origin: dict[str, Any]) 
     ]
     if manifest["data_hash"] != origin["data_hash"]:
         changes.insert(0, "the data or its tokenizer has changed")
+    if manifest.get("init_hash") != origin.get("init_hash"):
+        began = f"the weights then in {manifest['init']}" if "init" in manifest else "no other run"
+        changes.insert(0, f"--init differs: it began from {began}")
     if changes:
-        more = f" and {len(changes) - 4} more" if len(changes) > 4 else ""
         raise UserError(
-            f"{directory.path} holds another run ({'; '.join(changes[:4])}{more}); repeat its "
+            f"{directory.path} holds another run ({summary(changes)}); repeat its "
             "settings to resume it, or choose another --out"
         )
 

@@ -1,0 +1,106 @@
+"""Starting from another run's model: what it hands down, and a recipe that does not wreck it."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgpt.config import Config, Data, flatten, override
+from jaxgpt.config import preset as named_preset
+from jaxgpt.data.corpus import is_folder
+from jaxgpt.errors import UserError
+from jaxgpt.model.specs import Params
+from jaxgpt.runs.directory import RunDirectory
+
+RECIPE = {
+    "optim": {"name": "adamw", "b1": 0.9, "b2": 0.99, "clip": 1.0, "schedule": "linear"},
+    "train": {"steps": 200, "eval_every": 25, "keep": "best"},
+}
+# Adam's safe rate falls with the width. This gives GPT-2 5e-5.
+RATE_TIMES_WIDTH = 0.04
+STEP_TOKENS = 2048
+MOST_BATCH = 32
+# Tokens times width in one pass. This gives GPT-2 one window at a time, which a laptop holds.
+PASS_NUMBERS = 2**20
+TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
+INHERITED = ("model.", *TOKENIZER_KEYS)
+
+
+def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None) -> Config:
+    """The config for fine-tuning the run `init`, with `changes` by dotted key.
+
+    A `preset` gives only its `optim` and `train` sections.
+    """
+    directory = RunDirectory(Path(init))
+    if directory.manifest()["data_hash"] is None and not changes.get("data.path"):
+        raise UserError(f"{init} has no data of its own; name a file to train on")
+    parent = directory.config()
+    config = Config(data=parent.data, model=parent.model, sample=parent.sample)
+    if changes.get("data.path", parent.data.path) != parent.data.path:
+        # The parent's splits and encoding say nothing about another file.
+        kept = {key: getattr(parent.data, key) for key in ("mode", "tokenizer", "vocab_size")}
+        config = override(config, data=Data(**kept))
+    if is_folder(str(changes.get("data.path", ""))):
+        # Opening the folder compares its tokenizer with the inherited one, whatever their names.
+        changes = {key: value for key, value in changes.items() if key not in TOKENIZER_KEYS}
+    if preset:
+        recipe = named_preset(preset)
+        config = override(config, optim=recipe.optim, train=recipe.train)
+    else:
+        config = gentle(override(config, RECIPE), changes)
+    check_inherited(flatten(config) | changes, parent, init)
+    return override(config, changes)
+
+
+def gentle(config: Config, changes: dict[str, Any]) -> Config:
+    """A rate, warm-up, batch and pass size that suit the model and what the user has set."""
+    sizes = ("data.mode", "model.context", "train.steps", "train.batch")
+    given = {key: changes[key] for key in sizes if key in changes}
+    config = override(config, given)
+    model = config.model
+    windows = min(max(STEP_TOKENS // model.context, 1), MOST_BATCH)
+    batch = given.get("train.batch", MOST_BATCH if config.data.mode == "lines" else windows)
+    rows = max(PASS_NUMBERS // (model.context * model.width), 1)
+    rate = float(f"{RATE_TIMES_WIDTH * model.widening / model.width:.1g}")
+    return override(
+        config,
+        optim={"lr": rate, "warmup": config.train.steps // 10},
+        train={"batch": batch, "accumulate": -(-batch // rows)},
+    )
+
+
+def check_inherited(settings: dict[str, Any], parent: Config, init: str | Path) -> None:
+    """Of the architecture and tokenizer, only dropout and a shorter context may differ."""
+    fixed = {key: value for key, value in flatten(parent).items() if key.startswith(INHERITED)}
+    del fixed["model.dropout"]
+    if isinstance(context := settings["model.context"], int) and context < parent.model.context:
+        del fixed["model.context"]
+    clashes = [
+        f"{key} is {value!r} there, not {settings[key]!r}"
+        for key, value in fixed.items()
+        if settings[key] != value
+    ]
+    if clashes:
+        raise UserError(
+            f"the architecture and tokenizer come from {init} ({summary(clashes)}); leave such "
+            "settings out: only model.dropout and a shorter model.context may differ"
+        )
+
+
+def summary(differences: list[str]) -> str:
+    more = f" and {len(differences) - 4} more" if len(differences) > 4 else ""
+    return "; ".join(differences[:4]) + more
+
+
+def shorten(params: Params, context: int) -> Params:
+    return params | {"position": params["position"][:context]} if "position" in params else params
+
+
+def weights_hash(params: Params) -> str:
+    """What identifies a starting point, wherever its run is moved to."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(params):
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()
