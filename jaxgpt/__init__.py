@@ -19,6 +19,7 @@ _MODULES = {
     "plugins": "load_plugin register_activation register_attention register_mlp register_norm "
     "register_optimizer",
     "reports.report": "report",
+    "reports.studies": "compare sweep",
     "runs.cache": "enable_cache",
     "runs.configure": "configure",
     "runs.exchange": "export_run import_run",
@@ -29,7 +30,11 @@ _MODULES = {
     "sampling.generate": "generate",
     "sampling.text": "sample_text",
     "server.app": "serve",
+    "studies.compare": "preview_compare",
+    "studies.extract": "extract",
     "studies.results": "load_study",
+    "studies.sweep": "preview_sweep",
+    "training.hosts": "connect",
     "training.loss": "gpt_loss",
     "training.step": "init_state train_step",
 }

@@ -1,18 +1,23 @@
 """Adding a part of one's own under a name that configs can use."""
 
+import hashlib
 import runpy
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import optax
 from jax import Array
 
-from jaxgpt.config import Model, Optim
+from jaxgpt.config import Config, Model, Optim, flatten
+from jaxgpt.data.packing import Batch
 from jaxgpt.errors import UserError
 from jaxgpt.model.attention import ATTENTIONS, Rule
 from jaxgpt.model.layers import ACTIVATIONS, MLP, MLPS, NORMS
+from jaxgpt.model.registry import Registry
 from jaxgpt.model.specs import Params
 from jaxgpt.training.optimizers import OPTIMIZERS, Optimizer
+from jaxgpt.training.step import Recipe, compiled_step, start
 
 
 def register_activation(name: str, activation: Callable[[Array], Array]) -> None:
@@ -47,3 +52,26 @@ def load_plugin(path: str | Path) -> None:
     if not Path(path).is_file():
         raise UserError(f"there is no plugin file {path}; check the path")
     runpy.run_path(str(path), run_name=Path(path).stem)
+
+
+def uses_plugins(config: Config) -> bool:
+    """Whether the config names a part that is not built in. An unknown name is an error."""
+    settings = flatten(config)
+    tables: list[Registry] = [ACTIVATIONS, NORMS, MLPS, ATTENTIONS, OPTIMIZERS]
+    for table in tables:
+        table[settings[table.key]]
+    return any(settings[table.key] not in table.built_in for table in tables)
+
+
+def plugin_digest(config: Config) -> str:
+    """A hash of what a config's plugins compute; empty if it has none.
+
+    It is taken from the lowered program, so it sees the helpers and constants that a plugin uses
+    and is blind to comments. Another version of JAX may give another hash.
+    """
+    if not uses_plugins(config):
+        return ""
+    ids = jax.ShapeDtypeStruct((1, config.model.context), "int32")
+    program = jax.jit(lambda recipe, batch: compiled_step(start(recipe), batch))
+    text = program.lower(Recipe.of(config), Batch(ids, ids)).as_text()
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -7,6 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+import jaxgpt
 from jaxgpt.cli.main import main
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,7 +21,7 @@ def compilation_cache(request):
     folder = str(request.config.cache.mkdir("compiled"))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jaxgpt.enable_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from typing import NoReturn
 import msgspec
 
 import jaxgpt
-from jaxgpt.cli import corpus, exchange, inspection, reports, runs, server, studies
+from jaxgpt.cli import corpus, exchange, hosts, inspection, reports, runs, server, studies
 from jaxgpt.cli.flags import Parser
 from jaxgpt.cli.output import printable
 from jaxgpt.errors import UserError
@@ -50,6 +50,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         args = build_parser().parse_args(arguments or ["--help"])
         jaxgpt.enable_cache()
+        hosts.join(args)
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)
         output = COMMANDS[args.command][1](args)
@@ -82,5 +83,6 @@ def run() -> NoReturn:
     except BrokenPipeError:  # As in `jaxgpt sample RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
+    hosts.abandon_if(status == 1)
     gc.freeze()  # Nor need the interpreter look for it on the way out.
     sys.exit(status)

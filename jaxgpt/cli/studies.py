@@ -1,1 +1,135 @@
-COMMANDS: dict = {}
+"""The commands `sweep`, `compare` and `extract`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import jaxgpt
+from jaxgpt.cli.hosts import add_host_flags
+from jaxgpt.cli.output import Output, number
+
+SHOWN_POINTS = 20
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[str(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def study_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("study", metavar="STUDY.toml", help="what to train and what to vary")
+    parser.add_argument("--out", metavar="DIR", help="the study directory; else studies/STUDY")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and compilations")
+    add_host_flags(parser)
+
+
+def previewed(preview: Any) -> Output:
+    keys = list(dict.fromkeys(key for run in preview.runs for key in run))
+    text = table(keys, [[run.get(key, "") for key in keys] for run in preview.runs])
+    text += (
+        f"\n\n{len(preview.runs)} runs, {preview.to_train} to train; cohorts: {preview.cohorts}; "
+        f"compilations: {preview.compilations}"
+    )
+    if preview.later:
+        text += f"\nThen any extension of the grid, and {preview.later} confirmation runs."
+    fields = preview._asdict() | {"runs": len(preview.runs), "trained": 0, "plan": preview.runs}
+    return Output(fields, text)
+
+
+def finished(study: Any, fields: dict[str, Any], *tables: str) -> Output:
+    report = str(Path(study.path) / "report.html")
+    fields |= {"study": study.path, "report": report, "runs": study.runs, "trained": study.trained}
+    ending = f"{study.runs} runs, {study.trained} trained now. Report: {report}"
+    text = "\n\n".join([*tables, "\n".join([*study.notes, ending])])
+    return Output(fields | {"unit": study.unit, "notes": study.notes}, text)
+
+
+def sweep(args: Namespace) -> Output:
+    """Train every arm × grid point × seed"""
+    if args.dry_run:
+        return previewed(jaxgpt.preview_sweep(args.study, args.out))
+    study = jaxgpt.sweep(args.study, args.out)
+    rows = [
+        [p.arm, *p.point.values(), number(p.valid_loss), number(p.spread), p.seeds, p.diverged]
+        for p in study.points[:SHOWN_POINTS]
+    ]
+    text = table(["arm", *study.varied, f"valid ({study.unit})", "sd", "seeds", "diverged"], rows)
+    if len(study.points) > SHOWN_POINTS:
+        text += f"\n... and {len(study.points) - SHOWN_POINTS} more points"
+    best = study.best and msgspec.structs.asdict(study.best) | study.best.point
+    return finished(study, {"best": best}, text)
+
+
+def compare(args: Namespace) -> Output:
+    """Tune each arm, then test it against the first on fresh seeds"""
+    if args.dry_run:
+        return previewed(jaxgpt.preview_compare(args.study, args.out))
+    study = jaxgpt.compare(args.study, args.out)
+    found = study.comparison
+    baseline, *others = found.arms
+    arms = table(
+        ["arm", *study.varied, f"test ({study.unit})", "parameters", "tokens", "seconds"],
+        [
+            [
+                a.name,
+                *(a.point.get(key, "") for key in study.varied),
+                number(a.mean),
+                f"{a.parameters:,}",
+                f"{a.tokens:,}",
+                f"{a.seconds:.3g}",
+            ]
+            for a in found.arms
+        ],
+    )
+    seeds = table(
+        ["seed", *(arm.name for arm in found.arms)],
+        [
+            [seed, *(number(arm.values[i]) if arm.values else "" for arm in found.arms)]
+            for i, seed in enumerate(found.seeds)
+        ],
+    )
+    differences = table(
+        ["arm", f"minus {baseline.name}", "95% interval", "p (Holm)", "verdict"],
+        [
+            [
+                d.name,
+                number(d.difference, "+.4f"),
+                f"{number(d.low, '+.4f')} to {number(d.high, '+.4f')}",
+                number(d.p, ".2g"),
+                f"{d.verdict}: {d.reason}",
+            ]
+            for d in found.differences
+        ],
+    )
+    as_dict = msgspec.structs.asdict
+    fields = {
+        "baseline": baseline.name,
+        "baseline_arm": baseline,
+        "arms": [as_dict(a) | as_dict(d) for a, d in zip(others, found.differences, strict=True)],
+        "seeds": found.seeds,
+        "exploratory": found.exploratory,
+    }
+    return finished(study, fields, seeds, arms, differences)
+
+
+def extract_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("study", metavar="DIR", help="a study directory")
+    parser.add_argument("run", nargs="?", help="from the run column of results.csv; else the best")
+    parser.add_argument("--out", metavar="RUN", required=True, help="the run directory to make")
+
+
+def extract(args: Namespace) -> Output:
+    """Turn one run of a study into a run directory"""
+    run = jaxgpt.extract(args.study, args.run, out=args.out)
+    return Output({"run": str(run.path), "valid_loss": run.valid_loss}, str(run.path))
+
+
+COMMANDS = {
+    "sweep": (study_flags, sweep),
+    "compare": (study_flags, compare),
+    "extract": (extract_flags, extract),
+}

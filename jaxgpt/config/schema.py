@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from jaxgpt.errors import UserError
 
+MOST_SAMPLED = 2**28
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 # The upper bound keeps out infinity, and whatever float32 would turn into it.
@@ -128,6 +130,11 @@ class Train(Section, frozen=True):
     ] = 0
     save_every: Annotated[Natural, doc("steps between checkpoints; 0: by the clock")] = 0
     keep: Annotated[Literal["last", "best"], doc("which model the run stands for")] = "last"
+    remat: Annotated[bool, doc("recompute each block in the backward pass, to save memory")] = False
+    devices: Annotated[Natural, doc("how many devices to use; 0 for all")] = 0
+    sharding: Annotated[
+        Literal["data", "full"], doc("split the batch, or the weights and moments too")
+    ] = "data"
 
     def __post_init__(self) -> None:
         if self.accumulate > self.batch:
@@ -146,6 +153,12 @@ class Sample(Section, frozen=True):
     top_p: Annotated[Share, doc("pick among the fewest tokens that reach this share")] = 1.0
     prompt: Annotated[str, doc("text to continue")] = ""
     stop: Annotated[str, doc("end a sample once it holds this text")] = ""
+
+    def __post_init__(self) -> None:
+        if self.count * self.length > MOST_SAMPLED:
+            raise UserError(
+                f"sample.count × sample.length is over the limit of {MOST_SAMPLED:,}; lower one"
+            )
 
 
 class Config(Section, frozen=True):

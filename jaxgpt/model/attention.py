@@ -1,21 +1,41 @@
-"""Attention rules and rotary positions.
+"""Who may look at whom, attention rules, and rotary positions.
 
 Queries are [B, H, T, K], keys and values [B, H, S, K]; a mask broadcasts to [B, H, T, S] and is
 true where a query may look.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxgpt.config import Model
+from jaxgpt.model import backends
 from jaxgpt.model.registry import Registry
 
 ROPE_BASE = 10_000.0
 
 Rule = Callable[[Array, Array, Array, Array], Array]
+
+
+class View(NamedTuple):
+    """Where each token stands ([B or 1, T]) and what it may look at ([B or 1, 1, T, S])."""
+
+    positions: Array
+    mask: Array
+    segments: Array | None = None
+
+
+def causal_view(length: int, segments: Array | None = None) -> View:
+    """Each token sees itself and what comes before it in its own document."""
+    mask = jnp.tri(length, dtype=bool)[None]
+    if segments is None:
+        return View(jnp.arange(length)[None], mask[:, None])
+    mask &= segments[:, :, None] == segments[:, None, :]
+    return View(mask.sum(-1) - 1, mask[:, None], segments)
 
 
 def softmax_weights(q: Array, k: Array, mask: Array) -> Array:
@@ -32,6 +52,18 @@ def softmax_attention(q: Array, k: Array, v: Array, mask: Array) -> Array:
 ATTENTIONS: Registry[Rule] = Registry("model.attention", softmax=softmax_attention)
 
 
+def attend(q: Array, k: Array, v: Array, view: View, model: Model) -> Array:
+    """[B, H, T, K], by the model's rule; in one fused kernel where there is one."""
+    square = q.shape == k.shape
+    if model.attention != "softmax" or not square or not (kernel := backends.fused_kernel(q)):
+        return ATTENTIONS[model.attention](q, k, v, view.mask)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    mask = None if view.segments is None else view.mask
+    mixed = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation=kernel)
+    return mixed.swapaxes(1, 2)
+
+
+@backends.true_float32
 def attention_weights(q: Array, k: Array, mask: Array, model: Model) -> Array:
     """[B, H, T, S]: how much of each value a query takes."""
     if model.attention == "softmax":

@@ -15,7 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpt.config import Model
 from jaxgpt.errors import UserError
-from jaxgpt.model.attention import ATTENTIONS, attention_weights, rotate
+from jaxgpt.model.attention import View, attend, attention_weights, causal_view, rotate
+from jaxgpt.model.backends import lookup, true_float32
 from jaxgpt.model.layers import MLPS, linear, norm, rms_norm
 from jaxgpt.model.specs import Params
 
@@ -28,27 +29,11 @@ Cache = tuple[Array, Array]
 """One layer's keys and values, each [B, H, S, K]."""
 
 
-class View(NamedTuple):
-    """Where each token stands ([B or 1, T]) and what it may look at ([B or 1, 1, T, S])."""
-
-    positions: Array
-    mask: Array
-
-
 class Seen(NamedTuple):
     """What a layer's attention worked with."""
 
     queries: Array
     cache: Cache
-
-
-def causal_view(length: int, segments: Array | None = None) -> View:
-    """Each token sees itself and what comes before it in its own document."""
-    mask = jnp.tri(length, dtype=bool)[None]
-    if segments is None:
-        return View(jnp.arange(length)[None], mask[:, None])
-    mask &= segments[:, :, None] == segments[:, None, :]
-    return View(mask.sum(-1) - 1, mask[:, None])
 
 
 def dropout(x: Array, keys: Array | None, site: int, model: Model) -> Array:
@@ -80,7 +65,7 @@ def self_attention(
         k = lax.dynamic_update_slice_in_dim(cache[0], k, view.positions[0, 0], axis=2)
         v = lax.dynamic_update_slice_in_dim(cache[1], v, view.positions[0, 0], axis=2)
     if keys is None:
-        mixed = ATTENTIONS[model.attention](q, k, v, view.mask)
+        mixed = attend(q, k, v, view, model)
     else:
         mixed = dropout(attention_weights(q, k, view.mask, model), keys, 0, model) @ v
     return linear(p["project"], mixed.swapaxes(1, 2).reshape(B, T, D)), Seen(q, (k, v))
@@ -88,6 +73,7 @@ def self_attention(
 
 # Jitted so that it is traced and differentiated once, however many layers call it.
 @functools.partial(jax.jit, static_argnames="model")
+@true_float32
 def block(
     p: Params, x: Array, view: View, keys: Array | None, cache: Cache | None, model: Model
 ) -> tuple[Array, Seen]:
@@ -100,12 +86,13 @@ def block(
 
 def embed(params: Params, tokens: Array, view: View, model: Model) -> Array:
     """[B, T] -> [B, T, D]."""
-    x = params["token"][tokens]
+    x = lookup(params["token"], tokens)
     if model.position == "learned":
-        x += params["position"][view.positions]
+        x += lookup(params["position"], view.positions)
     return norm(params["embedding_norm"], x, model) if model.embedding_norm else x
 
 
+@true_float32
 def unembed(params: Params, x: Array, model: Model) -> Array:
     """[..., D] -> float32 logits [..., V]."""
     if model.final_norm:
@@ -120,7 +107,7 @@ def unembed(params: Params, x: Array, model: Model) -> Array:
 def unstack(blocks: Params) -> list[Params]:
     """Each layer's own parameters."""
     leaves, tree = jax.tree.flatten(blocks)
-    return [tree.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def features(
@@ -130,6 +117,7 @@ def features(
     model: Model,
     keys: Array | None = None,
     dtype: DTypeLike = jnp.float32,
+    remat: bool = False,
 ) -> tuple[Array, Seen]:
     """[B, T] -> the last block's output [B, T, D], and what attention saw, stacked by layer."""
 
@@ -138,6 +126,7 @@ def features(
         own = None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, depth)
         return block(p, x, view, own, None, model)
 
+    layer = jax.checkpoint(layer) if remat else layer
     x = dropout(embed(params, tokens, view, model), keys, model.layers, model).astype(dtype)
     blocks = jax.tree.map(lambda leaf: leaf.astype(dtype), params["blocks"])
     if model.layers > MOST_UNROLLED:

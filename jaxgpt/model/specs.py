@@ -8,6 +8,7 @@ from jaxgpt.config import Model
 
 Params = dict[str, Any]
 Role = Literal["embedding", "hidden", "output", "gain", "bias"]
+MATRICES = ("embedding", "hidden", "output")
 
 
 class Spec(NamedTuple):

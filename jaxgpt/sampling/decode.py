@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgpt.config import Model
-from jaxgpt.model.gpt import Cache, View, block, causal_view, embed, unembed, unstack
+from jaxgpt.model.attention import View, causal_view
+from jaxgpt.model.gpt import Cache, block, embed, unembed, unstack
 from jaxgpt.model.specs import Params
 from jaxgpt.sampling.pick import Picking, distribution, pick
 

@@ -15,7 +15,6 @@ from jaxgpt.model.specs import Params
 from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_sliding
 from jaxgpt.sampling.pick import Picking
 
-MOST_TOKENS = 2**28
 # Tokens per compiled call. Between calls Python looks for stop text and hears Ctrl-C.
 CHUNK = 32
 MOST_ROWS = 1024
@@ -51,8 +50,6 @@ def generate(
     """
     recent = np.asarray(prompt, np.int32)[-model.context :]
     check_tokens(recent, model)
-    if sample.count * sample.length > MOST_TOKENS:
-        raise UserError(f"count × length is over the limit of {MOST_TOKENS:,} tokens; lower one")
     if uniforms is not None and np.shape(uniforms) != (sample.count, sample.length):
         raise UserError(f"uniforms must have the shape {(sample.count, sample.length)}")
     writer = Writer(by_layer(params), model, recent, sample, end, seed, uniforms, stop)

@@ -1,5 +1,6 @@
 """What a study found, as it is stored in results.json. Nothing here imports JAX."""
 
+import zipfile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from jaxgpt.errors import UserError
 
 RESULTS = "results.json"
+CURVE_POINTS = 200
 
 Phase = Literal["sweep", "tune", "confirm"]
+Unit = Literal["nats per token", "bits per byte"]
 
 
 class Result(Struct, frozen=True):
@@ -102,7 +105,7 @@ class Curves(Struct, frozen=True):
 class Study(Struct, frozen=True):
     path: str
     """The study directory. It is not stored, so the directory can move."""
-    unit: Literal["nats per token", "bits per byte"]
+    unit: Unit
     varied: list[str]
     """The dotted keys that differ between points or arms."""
     results: list[Result]
@@ -112,25 +115,38 @@ class Study(Struct, frozen=True):
     notes: list[str]
     """What a reader must know to weigh the result, in whole sentences."""
     runs: int
-    """Distinct training runs."""
+    """Rows of results."""
     trained: int
-    """How many of them the latest call trained."""
+    """How many runs the latest call trained."""
 
     @property
     def best(self) -> Point | None:
         return next((point for point in self.points if point.valid_loss is not None), None)
 
     def curves(self, results: list[Result]) -> list[Curves]:
-        """The learning curves of each result."""
+        """The learning curves of each result, with at most CURVE_POINTS training losses."""
         stored = {}
         for cohort in {result.cohort for result in results}:
-            with np.load(Path(self.path) / "cohorts" / cohort / "curves.npz") as file:
-                stored[cohort] = dict(file)
+            own = stored[cohort] = read_arrays(Path(self.path) / "cohorts" / cohort / "curves.npz")
+            count = len(own["steps"])
+            edges = np.linspace(0, count, min(count, CURVE_POINTS) + 1).astype(int)
+            own["loss"] = np.add.reduceat(own["loss"], edges[:-1], axis=1) / np.diff(edges)
+            own["steps"] = own["steps"][edges[1:] - 1]
         rows = ((stored[result.cohort], result.member) for result in results)
         return [
             Curves(own["steps"], own["loss"][i], own["valid_steps"], own["valid_loss"][i])
             for own, i in rows
         ]
+
+
+def read_arrays(path: Path) -> dict[str, NDArray]:
+    try:
+        with path.open("rb") as file:
+            return dict(np.load(file, allow_pickle=False))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is missing or damaged ({error}); delete its folder and repeat the study"
+        ) from None
 
 
 def load_study(path: str | Path) -> Study:

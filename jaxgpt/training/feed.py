@@ -63,8 +63,8 @@ class Feeder:
             pool = np.full((len(parts), self.passes * self.rows, self.width), padding, np.int32)
             for own, place, part in zip(pool, places, parts, strict=True):
                 own[place] = part
-            pool = pool.reshape(len(parts), self.passes, self.rows, self.width)
-            return pool[member] if len(seeds) > 1 else pool[0]
+            passes = pool.reshape(len(parts), self.passes, self.rows, self.width)
+            return passes[member] if len(seeds) > 1 else passes[0]
 
         fields = zip(*(rows.batch for rows in drawn), strict=True)
         batch = Batch(*map(gather, fields, (0, PADDING, 0)))

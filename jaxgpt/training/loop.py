@@ -12,12 +12,14 @@ import optax
 from numpy.typing import NDArray
 
 from jaxgpt.config import Config
+from jaxgpt.data.batches import row_width
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.model.init import count_parameters, gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.training.evaluation import Evaluator
 from jaxgpt.training.feed import Feed, Feeder
 from jaxgpt.training.memory import check_fits, needed_bytes
+from jaxgpt.training.placement import Layout
 from jaxgpt.training.step import Recipe, State, start
 from jaxgpt.training.stretch import run_stretch
 
@@ -40,6 +42,8 @@ class Progress(msgspec.Struct):
     tokens: int = 0
     seconds: float = 0.0
     """Spent on steps, without compiling, evaluating and saving; a member's share in a cohort."""
+    utilisation: float | None = None
+    """The share of the devices' peak that the latest stretch reached, where that peak is known."""
 
 
 class Stretch(NamedTuple):
@@ -66,34 +70,38 @@ def choose(better: NDArray, new: Params, old: Params) -> Params:
 class Trainer:
     """Trains one run, or a cohort of runs that differ only in seed and `optim` numbers."""
 
-    def __init__(self, configs: Sequence[Config], dataset: Dataset) -> None:
+    def __init__(
+        self, configs: Sequence[Config], dataset: Dataset, layout: Layout | None = None
+    ) -> None:
         self.config = config = configs[0]
+        self.layout = layout = layout or Layout()
         self.seeds = [member.seed for member in configs]
         self.cohort = len(configs) > 1
         recipes = [Recipe.of(member) for member in configs]
         self.recipe = jax.tree.map(lambda *x: np.stack(x), *recipes) if self.cohort else recipes[0]
+        self.parameters = count_parameters(config.model)
         # First a lower bound, because laying out an absurd batch would itself exhaust memory.
-        check_fits(needed_bytes(config, config.train.batch // config.train.accumulate, 1))
-        self.feeder = Feeder(config, dataset.train, len(configs), devices=1)
-        check_fits(len(configs) * needed_bytes(config, self.feeder.rows, self.feeder.width))
-        self.validate = Evaluator(dataset.valid, config.model)
+        check_fits(needed_bytes(config, 1, row_width(dataset.train, config.model.context)))
+        self.feeder = feeder = Feeder(config, dataset.train, len(configs), layout.devices)
+        check_fits(len(configs) * needed_bytes(config, feeder.rows // layout.devices, feeder.width))
+        self.validate = Evaluator(dataset.valid, config.model, layout)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
         every = config.train.eval_every
-        self.eval_every = (
-            max(5, round(self.feeder.batcher.epoch_steps)) if every == "epoch" else every
-        )
+        self.eval_every = max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else every
         self.progress = [Progress() for _ in configs]
         self.state: State
         self.best: Params | None = None
 
     def begin(self, params: Params | None = None) -> None:
         """Start at step 0, from fresh parameters unless some are given."""
-        self.state = (start_cohort if self.cohort else start)(self.recipe, params)
+        self.state = self.layout.put_weights(
+            (start_cohort if self.cohort else start)(self.recipe, params)
+        )
 
     def snapshot(self) -> dict[str, Any]:
-        """With `progress`, all that `restore` needs."""
+        """With `progress`, all that `restore` needs, on any layout."""
         arrays = {"params": self.state.params, "optimizer": jax.tree.leaves(self.state.optimizer)}
-        return arrays if self.best is None else arrays | {"best": self.best}
+        return self.layout.fetch(arrays if self.best is None else arrays | {"best": self.best})
 
     def blank(self) -> State:
         """The shapes of the state."""
@@ -112,8 +120,12 @@ class Trainer:
         step = np.array([member.step for member in progress], np.int32).reshape(blank.step.shape)
         diverged = np.reshape([member.diverged_at is not None for member in progress], step.shape)
         optimizer = jax.tree.unflatten(jax.tree.structure(blank.optimizer), arrays["optimizer"])
-        self.state = jax.device_put(State(arrays["params"], optimizer, step, diverged, self.recipe))  # type: ignore[arg-type]
-        self.best = jax.device_put(arrays.get("best"))
+        state = State(arrays["params"], optimizer, step, diverged, self.recipe)  # type: ignore[arg-type]
+        self.state, self.best = self.layout.put_weights((state, arrays.get("best")))
+
+    def scheduled_evaluations(self) -> NDArray:
+        steps, every = self.config.train.steps, self.eval_every or self.config.train.steps
+        return np.array([*range(every, steps, every), steps] if self.validate.targets else [], int)
 
     @property
     def step(self) -> int:
@@ -133,21 +145,21 @@ class Trainer:
         if step >= until or not self.alive:
             return
         tokens = members * self.config.train.batch * self.feeder.width
-        pace = 6 * count_parameters(self.config.model) * tokens / GUESSED_FLOPS
+        pace = self.flops_per_token() * tokens / GUESSED_FLOPS
         feed = self.next_feed(step, until, pace)
         # A stretch of no steps compiles the program, which keeps that out of the timing.
         self.state, _ = jax.block_until_ready(
-            run_stretch(self.state, feed._replace(steps=np.int32(0)))
+            run_stretch(self.state, feed._replace(steps=np.int32(0)), self.layout)
         )
         while step < until and self.alive:
             began, steps = time.perf_counter(), int(feed.steps)
-            self.state, log = run_stretch(self.state, feed)
+            self.state, log = run_stretch(self.state, feed, self.layout)
             first, step = step, step + steps
             if step < until:
                 feed = self.next_feed(step, until, pace)  # While the device works.
             log = np.asarray(log).reshape(members, -1, 3)[:, :steps]
             seconds = time.perf_counter() - began
-            pace = seconds / steps
+            pace = self.layout.agree(seconds / steps)
             self.record(first, log, seconds / members)
             due = step == self.config.train.steps or (
                 self.eval_every and not step % self.eval_every
@@ -159,7 +171,17 @@ class Trainer:
         """As many steps as fill a stretch, without passing an evaluation or a checkpoint."""
         limits = [until - step, self.feeder.most_steps, math.ceil(STRETCH_SECONDS / pace)]
         limits += [n - step % n for n in (self.eval_every, self.config.train.save_every) if n]
-        return self.feeder.feed(self.seeds, step, min(limits))
+        feed = self.feeder.feed(self.seeds, step, min(limits))
+        return feed._replace(batch=self.layout.put_rows(feed.batch))
+
+    def flops_per_token(self) -> int:
+        """Of the products in a forward and a backward pass, counted as in the PaLM paper."""
+        model = self.config.model
+        tables = (0 if model.tied else model.vocab_size) + model.context * (
+            model.position == "learned"
+        )
+        attention = 2 * model.layers * model.width * self.feeder.width
+        return 6 * (self.parameters - tables * model.width + attention)
 
     def record(self, first: int, log: NDArray, seconds: float) -> None:
         reached = np.ravel(np.asarray(self.state.step)).tolist()
@@ -172,6 +194,9 @@ class Trainer:
                 member.tokens += int(rows[:taken, 2].sum(dtype=np.float64))
                 if member.best_step is None:
                     member.valid_loss = None
+                if peak := self.layout.peak_flops(self.config.train.dtype):
+                    flops = float(rows[:taken, 2].sum()) * self.flops_per_token()
+                    member.utilisation = flops / seconds / peak
             if taken < len(rows):
                 member.diverged_at = step + 1
 

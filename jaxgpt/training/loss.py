@@ -8,7 +8,9 @@ from jax.typing import DTypeLike
 
 from jaxgpt.config import Model
 from jaxgpt.data.packing import PADDING, Batch
-from jaxgpt.model.gpt import causal_view, check_tokens, features, unembed
+from jaxgpt.model.attention import causal_view
+from jaxgpt.model.backends import most_logits
+from jaxgpt.model.gpt import check_tokens, features, unembed
 from jaxgpt.model.specs import Params
 
 
@@ -18,14 +20,30 @@ def total_loss(
     model: Model,
     keys: Array | None = None,
     dtype: DTypeLike = jnp.float32,
+    remat: bool = False,
 ) -> Array:
     """The sum in nats over a batch [B, T]. Sums can be added up; means of padded batches cannot."""
-    view = causal_view(batch.inputs.shape[-1], batch.segments)
-    x, _ = features(params, batch.inputs, view, model, keys, dtype)
-    logits = unembed(params, x.reshape(-1, model.width), model)
-    # Padding has the target -1, which matches no token.
-    chosen = batch.targets.reshape(-1, 1) == jnp.arange(model.vocab_size)[None]
-    return -jnp.where(chosen, jax.nn.log_softmax(logits), 0).sum()
+    rows, length = batch.inputs.shape
+    view = causal_view(length, batch.segments)
+    x, _ = features(params, batch.inputs, view, model, keys, dtype, remat)
+
+    def summed(part: tuple[Array, Array]) -> Array:
+        x, targets = part
+        logits = unembed(params, x.reshape(-1, model.width), model)
+        # Padding has the target -1, which matches no token.
+        chosen = targets.reshape(-1, 1) == jnp.arange(model.vocab_size)[None]
+        return -jnp.where(chosen, jax.nn.log_softmax(logits), 0).sum()
+
+    needed = min(rows * length * model.vocab_size / most_logits(), length)
+    parts = next(n for n in range(1, length + 1) if n >= needed and length % n == 0)
+    if parts == 1:
+        return summed((x, batch.targets))
+    # With a large vocabulary, logits exist for a few positions at a time and are made again for
+    # the gradient.
+    cut = jax.tree.map(
+        lambda a: a.reshape(rows, parts, -1, *a.shape[2:]).swapaxes(0, 1), (x, batch.targets)
+    )
+    return jax.lax.map(jax.checkpoint(summed), cut).sum()
 
 
 def count_targets(batch: Batch) -> Array:

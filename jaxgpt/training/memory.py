@@ -8,6 +8,7 @@ import psutil
 
 from jaxgpt.config import Config
 from jaxgpt.errors import UserError
+from jaxgpt.model.backends import most_logits, platform
 from jaxgpt.model.init import count_parameters
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -15,12 +16,16 @@ CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 
 def needed_bytes(config: Config, rows: int, width: int) -> int:
     """A rough figure for one run on one device, with passes of [rows, width]."""
-    model = config.model
+    model, train = config.model, config.train
     # Parameters, gradients, two moments, a working copy, and perhaps the best model.
-    weights = 4 * count_parameters(model) * (5 + (config.train.keep == "best"))
-    per_layer = (8 + 2 * model.mlp_ratio) * model.width + model.heads * width
-    number = 4 if config.train.dtype == "float32" else 2
-    return int(weights + rows * width * (number * model.layers * per_layer + 8 * model.vocab_size))
+    weights = 4 * count_parameters(model) * (5 + (train.keep == "best"))
+    fused = platform() == "gpu" and train.dtype == "bfloat16" and not model.dropout
+    block = (8 + 2 * model.mlp_ratio) * model.width + (0 if fused else model.heads * width)
+    kept = block + model.layers * model.width if train.remat else model.layers * block
+    activations = rows * width * kept * (4 if train.dtype == "float32" else 2)
+    logits = 8 * min(rows * width * model.vocab_size, most_logits())
+    batches = 100 * train.batch * width  # Several steps' ids, and the indices that lay them out.
+    return int(weights + activations + logits + batches)
 
 
 def available_bytes() -> int:
@@ -42,6 +47,6 @@ def check_fits(needed: int) -> None:
     if needed > (available := available_bytes()):
         raise UserError(
             f"training needs about {needed / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB "
-            "is available; raise train.accumulate, or lower train.batch, model.width, "
-            "model.layers or model.context"
+            "is available; raise train.accumulate, set train.remat, or lower train.batch, "
+            "model.width, model.layers or model.context"
         )

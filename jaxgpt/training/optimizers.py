@@ -10,11 +10,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxgpt.config import Model, Optim
+from jaxgpt.model.backends import true_float32
 from jaxgpt.model.init import count_parameters, gpt_specs
 from jaxgpt.model.registry import Registry
-from jaxgpt.model.specs import Params, Role, Spec, map_specs
+from jaxgpt.model.specs import MATRICES, Params, Role, Spec, map_specs
 
-DECAYED = ("embedding", "hidden", "output")
 # Below this size a step's time goes on launching kernels, and one vector needs fewer of them:
 # microgpt runs a third faster. Above it the copy costs more than that saves.
 MOST_RAVELLED = 50_000
@@ -84,6 +84,7 @@ def init_optimizer(params: Params, model: Model, optim: Optim) -> optax.OptState
     return transformation(model, optim).init(optimizer_layout(params, model, optim)[0])
 
 
+@true_float32
 def apply_gradient(
     params: Params, state: optax.OptState, grads: Params, count: Array, model: Model, optim: Optim
 ) -> tuple[Params, optax.OptState, Array]:
@@ -92,7 +93,7 @@ def apply_gradient(
 
     def mean_gradient(spec: Spec, grad: Array, param: Array) -> Array:
         grad *= 1 / count
-        return grad + optim.weight_decay * param if optimizer.l2 and spec.role in DECAYED else grad
+        return grad + optim.weight_decay * param if optimizer.l2 and spec.role in MATRICES else grad
 
     def moved(spec: Spec, param: Array, update: Array) -> Array:
         scale = {
@@ -101,7 +102,7 @@ def apply_gradient(
             "output": optim.output_lr_scale,
         }.get(spec.role, optim.vector_lr_scale)
         update *= scale * model.widening ** optimizer.mup.get(spec.role, 0)
-        if spec.role in DECAYED and not optimizer.l2:
+        if spec.role in MATRICES and not optimizer.l2:
             update -= optim.lr * optim.weight_decay * param
         return param + update
 

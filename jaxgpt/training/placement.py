@@ -1,17 +1,148 @@
-"""Devices and compiler options. The mathematics lives elsewhere."""
+"""Devices, shardings and compiler options. The mathematics lives elsewhere."""
 
 import functools
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxgpt.config import Model, Train
+from jaxgpt.errors import UserError
+from jaxgpt.model.init import gpt_specs
+from jaxgpt.model.specs import MATRICES, is_spec
+from jaxgpt.training import hosts
 
 COMPILER_OPTIONS = {
     # XLA defaults to 256 bits even with AVX-512, which costs a tenth of a makemore step.
     "xla_cpu_prefer_vector_width": 512,
+    # Atomics and autotuning would make a GPU run differ from its own repeat.
+    "xla_gpu_exclude_nondeterministic_ops": True,
+}
+
+# Published dense bfloat16 peaks, in FLOP/s.
+PEAK_FLOPS = {
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H200": 989e12,
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v6 lite": 918e12,
 }
 
 
 def compile_with(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` for a top-level program. Options set per program change nothing global."""
-    return functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS, **options)
+    """`jax.jit` for a top-level program. It changes nothing global, and XLA_FLAGS win."""
+    own = os.environ.get("XLA_FLAGS", "")
+    ours = {name: value for name, value in COMPILER_OPTIONS.items() if name not in own}
+    return functools.partial(jax.jit, compiler_options=ours, **options)
+
+
+class Layout(NamedTuple):
+    """How one run lies on devices. With no mesh it is on JAX's default device."""
+
+    mesh: Mesh | None = None
+    sharded: frozenset[tuple[int, ...]] = frozenset()
+    """The shapes of the matrices that are cut up, as are the moments that go with them."""
+
+    @classmethod
+    def of(cls, train: Train, model: Model) -> "Layout":
+        devices = jax.devices()
+        if train.devices > len(devices):
+            raise UserError(f"train.devices is {train.devices}, but JAX sees only {len(devices)}")
+        if jax.process_count() == 1:
+            devices = devices[: train.devices or train.batch // train.accumulate]
+        if len(devices) == 1:
+            return cls()
+        specs = jax.tree.leaves(gpt_specs(model), is_leaf=is_spec)
+        shapes = {
+            spec.shape for spec in specs if spec.role in MATRICES and train.sharding == "full"
+        }
+        return cls(Mesh(np.array(devices), ("data",)), frozenset(shapes))
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    def sharding(self, shape: tuple[int, ...], axis: int | None) -> NamedSharding:
+        assert self.mesh
+        names = ["data" if i - len(shape) == axis else None for i in range(len(shape))]
+        return NamedSharding(self.mesh, PartitionSpec(*names))
+
+    def of_weights(self, leaf: Any) -> NamedSharding:
+        shape = np.shape(leaf)
+        axes = [
+            axis for axis in (-2, -1) if shape in self.sharded and not shape[axis] % self.devices
+        ]
+        return self.sharding(shape, axes[0] if axes else None)
+
+    def put(self, tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+        """Every process holds the same `tree`, so nothing passes between them."""
+
+        def leaf(x: Any) -> jax.Array:
+            return jax.make_array_from_callback(
+                np.shape(x), sharding_of(x), np.asarray(x).__getitem__
+            )
+
+        return jax.tree.map(leaf, tree) if self.mesh else jax.device_put(tree)
+
+    def put_weights(self, tree: Any) -> Any:
+        return self.put(tree, self.of_weights)
+
+    def put_rows(self, tree: Any) -> Any:
+        """Arrays [..., rows, T], with a share of the rows on each device."""
+        return self.put(tree, lambda x: self.sharding(x.shape, -2))
+
+    def keep_weights(self, tree: Any) -> Any:
+        """Within a program: lay these out as `put_weights` does."""
+        return (
+            jax.lax.with_sharding_constraint(tree, jax.tree.map(self.of_weights, tree))
+            if self.mesh
+            else tree
+        )
+
+    def whole(self, tree: Any) -> Any:
+        """Within a program: give every device all of these."""
+        return (
+            jax.lax.with_sharding_constraint(tree, self.sharding((), None)) if self.mesh else tree
+        )
+
+    def fetch(self, tree: Any) -> Any:
+        """The whole of each array, on every host, whatever its layout."""
+        if self.mesh is None:
+            return tree
+        return jax.tree.map(lambda x: np.asarray(jax.device_put(x, self.sharding((), None))), tree)
+
+    def agree(self, value: float) -> float:
+        return hosts.largest(value) if self.mesh else value
+
+    def peak_flops(self, dtype: str) -> float | None:
+        """None unless the device's peak for this type is known."""
+        peak = PEAK_FLOPS.get(jax.local_devices()[0].device_kind)
+        return peak * self.devices if peak and dtype == "bfloat16" else None
+
+
+class Capacity(NamedTuple):
+    """How a study's cohorts spread over this host."""
+
+    devices: list[Any]
+    workers_per_device: int
+    cohort_work: int
+    """The parameters × tokens of a step beyond which mapping over more runs gains nothing."""
+    most_members: int
+
+    @classmethod
+    def here(cls) -> "Capacity":
+        devices = jax.local_devices()
+        if devices[0].platform != "cpu":
+            return cls(devices, 1, 2**35, 4096)
+        # A thread a core on one device is as fast as a device a core, and sets nothing global.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return cls(devices, max((cores or 1) // len(devices), 1), 2**22, 32)
+
+    @property
+    def workers(self) -> int:
+        return len(self.devices) * self.workers_per_device * jax.process_count()

@@ -1,6 +1,7 @@
 """One optimizer step, as a pure function of a state and a batch."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -23,33 +24,49 @@ NUMBERS = [
 ]
 
 
-def static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+class Structure(NamedTuple):
+    """What selects the compiled program."""
+
+    model: Model
+    optimizer: str
+    schedule: str
+    dtype: str
+    remat: bool
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["seed", "steps", "numbers"],
+    meta_fields=["structure"],
+)
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A config as JAX sees it: structure selects the compiled program, numbers are its inputs."""
+    """A config as JAX sees it: the structure is static, and the rest are the program's inputs."""
 
-    model: Model = static()
-    optimizer: str = static()
-    schedule: str = static()
-    dtype: str = static()
+    structure: Structure
     seed: Any
     steps: Any
     numbers: dict[str, Any]
+
+    @property
+    def model(self) -> Model:
+        return self.structure.model
 
     @classmethod
     def of(cls, config: Config) -> "Recipe":
         optim, train = config.optim, config.train
         numbers = {name: np.float32(getattr(optim, name)) for name in NUMBERS}
         seed, steps = np.uint32(config.seed), np.int32(train.steps)
-        return cls(config.model, optim.name, optim.schedule, train.dtype, seed, steps, numbers)
+        structure = Structure(config.model, optim.name, optim.schedule, train.dtype, train.remat)
+        return cls(structure, seed, steps, numbers)
 
     def optim(self, taken: Any) -> Optim:
         """The settings, traced, with the rate that applies after `taken` steps."""
-        optim = Optim(name=self.optimizer, schedule=self.schedule, **self.numbers)  # type: ignore[arg-type]
+        kinds: dict[str, Any] = {
+            "name": self.structure.optimizer,
+            "schedule": self.structure.schedule,
+        }
+        optim = Optim(**kinds, **self.numbers)
         return msgspec.structs.replace(optim, lr=learning_rate(optim, taken, self.steps))
 
 
@@ -99,7 +116,7 @@ def differentiate(state: State, batch: Batch, first_row: Any = 0) -> Totals:
         rows = first_row + jnp.arange(len(batch.inputs))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
     loss, grads = jax.value_and_grad(total_loss)(
-        state.params, batch, recipe.model, keys, recipe.dtype
+        state.params, batch, recipe.model, keys, recipe.structure.dtype, recipe.structure.remat
     )
     return Totals(loss, grads, count_targets(batch))
 
@@ -110,7 +127,10 @@ def update(state: State, totals: Totals) -> tuple[State, Metrics]:
     params, optimizer, norm = apply_gradient(
         state.params, state.optimizer, totals.grads, totals.tokens, state.recipe.model, optim
     )
-    ok = jnp.isfinite(loss + optim.lr * norm) & ~state.diverged
+    # A bound on the update's size, which is cheaper than looking at every new weight.
+    scales = optim.embedding_lr_scale + optim.output_lr_scale + optim.vector_lr_scale
+    reach = optim.lr * (1 + scales) * (1 + norm + optim.weight_decay)
+    ok = jnp.isfinite(loss + reach) & ~state.diverged
     params, optimizer = optax.tree.where(ok, (params, optimizer), (state.params, state.optimizer))
     metrics = Metrics(loss, jnp.asarray(optim.lr), totals.tokens)
     return State(params, optimizer, state.step + ok, ~ok, state.recipe), metrics

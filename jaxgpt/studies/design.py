@@ -1,0 +1,189 @@
+"""A study as its user writes it, and the arms and points that it stands for."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from jaxgpt.config import KEYS, Config, Settings, anchor_paths, flatten, override, read_toml
+from jaxgpt.data.draws import random_uniform
+from jaxgpt.errors import UserError, unknown
+from jaxgpt.runs.configure import configure
+
+MOST_RUNS = 100_000
+SPACES = ("grid", "random", "points")
+
+Count = Annotated[int, Meta(ge=1, le=MOST_RUNS)]
+Seed = Annotated[int, Meta(ge=0, lt=2**30)]
+
+
+class Design(Struct, frozen=True, omit_defaults=True):
+    """The keys of a study file."""
+
+    preset: str | None = None
+    seeds: Count | Annotated[list[Seed], Meta(min_length=1)] | None = None
+    first_seed: Seed = 0
+    tune_seeds: Count = 3
+    samples: Count = 16
+    extensions: Annotated[int, Meta(ge=0, le=10)] = 2
+    set: dict[str, Any] = {}
+    grid: dict[str, Any] = {}
+    random: dict[str, Any] = {}
+    points: list[dict[str, Any]] = []
+    arms: dict[str, dict[str, Any]] = {}
+
+    def seed_list(self, default: int) -> list[int]:
+        seeds = self.seeds or default
+        chosen = range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds)
+        return [self.first_seed + seed for seed in chosen]
+
+
+class Candidate(NamedTuple):
+    """An arm, before it is tuned."""
+
+    name: str
+    config: Config
+    own: list[str]
+    """The keys that the arm sets."""
+    grid: list[str]
+    points: list[dict[str, Any]]
+
+
+def read_design(study: str | Path | Settings | None, more: Settings) -> Design:
+    """From a TOML file or a mapping of the same shape, with `more` on top."""
+    if isinstance(study, str | Path):
+        given = anchored(read_toml(Path(study)), Path(study).parent)
+    else:
+        given = anchored(study or {}, Path.cwd())
+    given |= anchored(more, Path.cwd())
+    for key in given.keys() - Design.__struct_fields__:
+        raise unknown("study key", key, Design.__struct_fields__, " (config keys go under [set])")
+    try:
+        return msgspec.convert(given, Design)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"the study is not valid: {error}".replace("`", "").replace("$.", "")
+        ) from None
+
+
+def anchored(table: Settings, folder: Path) -> dict[str, Any]:
+    """A study's or an arm's table with dotted keys, plain values and absolute paths."""
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return list(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+    def values(key: str, value: Any) -> Any:
+        if isinstance(value := plain(value), list):
+            return [values(key, item) for item in value]
+        return anchor_paths({key: value}, folder)[key]
+
+    def settings(name: str, table: Any) -> dict[str, Any]:
+        if not isinstance(table, Mapping | Config):
+            raise UserError(f"{name} must be a table of config keys, not {table!r}")
+        return {key: values(key, value) for key, value in flatten(table).items()}
+
+    def arm(name: str, table: Any) -> dict[str, Any]:
+        if not isinstance(table, Mapping):
+            return settings(f"the arm {name!r}", table)
+        spaces = {key: table[key] for key in SPACES if key in table}
+        rest = {key: value for key, value in table.items() if key not in SPACES}
+        return settings(name, rest) | anchored(spaces, folder)
+
+    result = {key: plain(value) for key, value in table.items()}
+    for key in result.keys() & {"set", "grid", "random"}:
+        result[key] = settings(key, result[key])
+    if isinstance(result.get("points"), list):
+        result["points"] = [settings("a point", point) for point in result["points"]]
+    if isinstance(result.get("arms"), Mapping):
+        result["arms"] = {name: arm(name, table) for name, table in result["arms"].items()}
+    return result
+
+
+def candidates(design: Design) -> list[Candidate]:
+    """Each arm with its points: the grid × the random draws × the listed points."""
+    shared = configure(None, design.set, preset=design.preset) if design.preset is None else None
+    found = []
+    for name, arm in (design.arms or {"default": {}}).items():
+        own = {key: value for key, value in arm.items() if key not in (*SPACES, "preset")}
+        if shared is None or "preset" in arm:
+            config = configure(None, design.set | own, preset=arm.get("preset", design.preset))
+        else:
+            config = override(shared, own)
+        # An arm's own range for a key replaces the study's.
+        brought = {key.rpartition(".")[0] for key in arm.get("random", {})} | set(
+            arm.get("grid", {})
+        )
+        grid = {k: v for k, v in design.grid.items() if k not in brought} | arm.get("grid", {})
+        ranges = {k: v for k, v in design.random.items() if k.rpartition(".")[0] not in brought}
+        draws = random_points(ranges | arm.get("random", {}), design.samples)
+        points = combine(grid, draws, arm.get("points", design.points) or [{}])
+        for key in own.keys() & {key for point in points for key in point}:
+            raise UserError(
+                f"the arm {name!r} sets {key}, which is also varied; give it its own grid"
+            )
+        found.append(Candidate(name, config, list(own), list(grid), points))
+    return found
+
+
+def combine(grid: Settings, *lists: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise UserError(
+                f"{key} in the grid must be a list of values; a single one goes in [set]"
+            )
+    factors = [*([{key: value} for value in values] for key, values in grid.items()), *lists]
+    check_count(math.prod(map(len, factors)))
+    keys = [key for factor in factors for key in {key for part in factor for key in part}]
+    if "seed" in keys:
+        raise UserError("seeds are never tuned; list them as `seeds = [...]` at the top instead")
+    for key in keys:
+        if key not in KEYS:
+            raise unknown("setting", key, KEYS)
+        if keys.count(key) > 1:
+            raise UserError(f"{key} is varied in two places; keep one of grid, random and points")
+    points = (
+        {k: v for part in parts for k, v in part.items()} for parts in itertools.product(*factors)
+    )
+    return list({repr(point): point for point in points}.values())
+
+
+def check_count(runs: int) -> None:
+    if runs > MOST_RUNS:
+        raise UserError(f"the study has {runs:,} runs or more; the limit is {MOST_RUNS:,}")
+
+
+def is_integer(key: str) -> bool:
+    return msgspec.json.schema(KEYS[key]).get("type") != "number"
+
+
+def tidy_number(key: str, value: float) -> float:
+    """A value that is pleasant to read and to type again."""
+    return round(value) if is_integer(key) else float(f"{value:.4g}")
+
+
+def random_points(ranges: Settings, count: int) -> list[dict[str, Any]]:
+    """Draws from `key.linear` and `key.log` ranges. More samples keep the earlier ones."""
+    columns = {}
+    for name, bounds in ranges.items():
+        key, _, scale = name.rpartition(".")
+        numbers = isinstance(bounds, list) and all(type(x) in (int, float) for x in bounds)
+        if scale not in ("linear", "log") or not numbers or len(bounds) != 2:
+            raise UserError(f"write {name} as {{log = [low, high]}} or {{linear = [low, high]}}")
+        if key not in KEYS:
+            raise unknown("setting", key, KEYS)
+        low, high = bounds
+        if not (-math.inf < low < high < math.inf) or (scale == "log" and low <= 0):
+            raise UserError(f"the range of {key} must rise, and a log range must start above 0")
+        share = random_uniform(0, key, np.arange(count)).astype(float)
+        drawn = low * (high / low) ** share if scale == "log" else low + (high - low) * share
+        columns[key] = [min(max(tidy_number(key, value), low), high) for value in drawn.tolist()]
+    return [
+        dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+    ] or [{}]

@@ -1,0 +1,70 @@
+"""More tuning points, when a best value lies on the edge of its grid."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxgpt.config import override
+from jaxgpt.errors import UserError
+from jaxgpt.studies.design import Candidate, is_integer, tidy_number
+
+
+class Next(NamedTuple):
+    """Points that differ from an arm's best in one key."""
+
+    beyond: dict[str, dict[str, Any]]
+    """Past the edge, by the key that is on its edge."""
+    between: list[dict[str, Any]]
+    """Halfway to a neighbour: what an arm with no edge spends its share of the budget on."""
+
+
+def is_tunable(key: str, values: Sequence[Any]) -> bool:
+    """Sizes and step counts are never extended: more of those is nearly always better."""
+    numbers = all(type(value) in (int, float) for value in values)
+    return numbers and len(values) > 1 and (key.startswith("optim.") or not is_integer(key))
+
+
+def along(start: float, toward: float, share: float) -> float:
+    """Move on a log scale where that is possible."""
+    if start > 0 and toward > 0:
+        return start * (toward / start) ** share
+    return start + (toward - start) * share
+
+
+def next_points(arm: Candidate, tried: Sequence[dict[str, Any]], best: dict[str, Any]) -> Next:
+    found = Next({}, [])
+
+    def moved(key: str, *values: float) -> list[dict[str, Any]]:
+        """The first of `values` that is new and allowed."""
+        for value in filter(math.isfinite, values):
+            point = best | {key: tidy_number(key, value)}
+            try:
+                override(arm.config, point)
+            except UserError:
+                continue
+            if point not in tried:
+                return [point]
+        return []
+
+    for key in arm.grid:
+        if not is_tunable(key, distinct := list({point[key] for point in tried})):
+            continue
+        values, value = sorted(distinct), best[key]
+        index = values.index(value)
+        neighbours = values[max(index - 1, 0) : index] + values[index + 1 : index + 2]
+        for neighbour in neighbours:
+            found.between.extend(moved(key, along(value, neighbour, 0.5)))
+        if len(neighbours) == 1:
+            # A decay such as b2 cannot pass 1, so it approaches 1 on a log scale.
+            toward_one = 1 - along(1 - value, 1 - neighbours[0], -1)
+            upper = [toward_one] if value > neighbours[0] else []
+            for point in moved(key, along(value, neighbours[0], -1), *upper):
+                found.beyond[key] = point
+    return found
+
+
+def equal_shares(options: Sequence[Next]) -> list[list[dict[str, Any]]]:
+    """The same number of new points for every arm: enough for the one with the most edges."""
+    offers = [[*option.beyond.values(), *option.between] for option in options]
+    count = min(max(len(option.beyond) for option in options), *map(len, offers))
+    return [offer[:count] for offer in offers]
