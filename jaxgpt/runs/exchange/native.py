@@ -1,0 +1,53 @@
+"""Any model as one safetensors file, with its config and tokenizer in the metadata."""
+
+import json
+from pathlib import Path
+
+import jax
+import msgspec
+
+from jaxgpt.config import Config, override
+from jaxgpt.data.tokenizers import restore_tokenizer
+from jaxgpt.errors import UserError
+from jaxgpt.model.init import gpt_shapes
+from jaxgpt.runs.checkpoints import named
+from jaxgpt.runs.exchange.arrays import checked, read_tensors, write_tensors
+from jaxgpt.runs.run import Run
+from jaxgpt.runs.store import store_run
+from jaxgpt.training.loop import Progress
+
+PARTS = ("jaxgpt.config", "jaxgpt.tokenizer", "jaxgpt.progress")
+
+
+def placeless(config: Config) -> Config:
+    """Paths mean nothing on another machine, and say too much about this one."""
+    return override(config, data={"path": "", "tokenizer": Path(config.data.tokenizer).name})
+
+
+def write(run: Run, path: Path) -> None:
+    values = (placeless(run.config), run.tokenizer.describe(), run.progress)
+    texts = (msgspec.json.encode(value).decode() for value in values)
+    write_tensors(path, named(run.params), dict(zip(PARTS, texts, strict=True)))
+
+
+def read(path: Path, out: Path) -> Run:
+    arrays, metadata = read_tensors(path)
+    if not metadata.keys() >= set(PARTS):
+        raise UserError(f"jaxgpt did not export {path}; for a GPT-2 model, give its whole folder")
+    try:
+        settings, description, progress = (json.loads(metadata[part]) for part in PARTS)
+        config = placeless(override(Config(), settings))
+        tokenizer = restore_tokenizer(description)
+        progress = msgspec.convert(progress, Progress)
+        if tokenizer.vocab_size != config.model.vocab_size:
+            raise ValueError("the tokenizer does not fit the model")
+    except UserError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{path} has damaged metadata ({error}); export it again") from None
+    shapes = gpt_shapes(config.model)
+    leaves = [checked(arrays, name, leaf.shape) for name, leaf in named(shapes).items()]
+    if extra := arrays.keys() - named(shapes).keys():
+        raise UserError(f"{path} holds {min(extra)!r}, which its config lacks; export it again")
+    params = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    return store_run(out, config, tokenizer, params, progress, source=path.name)
