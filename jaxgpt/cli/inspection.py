@@ -1,1 +1,119 @@
-COMMANDS: dict = {}
+"""The command `inspect`."""
+
+import logging
+import math
+import shutil
+import unicodedata
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import jaxgpt
+from jaxgpt.cli.output import Output, number
+from jaxgpt.errors import UserError
+
+log = logging.getLogger("jaxgpt")
+
+SHADES = "·░▒▓█"
+SHADE_EDGES = (0.05, 0.15, 0.35, 0.65)
+MOST_MAPPED = 64
+BAR = 30
+
+
+def inspect_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="a run directory")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to read")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="next tokens to list")
+    parser.add_argument("--layer", type=int, metavar="N", help="only this layer, counted from 0")
+    parser.add_argument("--head", type=int, metavar="N", help="only this head, counted from 0")
+    parser.add_argument("--picture", metavar="FILE", help="also draw a .png, .svg or .pdf")
+
+
+def inspect(args: Namespace) -> Output:
+    """Show likely next tokens, losses and attention for a prompt"""
+    if args.top < 1:
+        raise UserError(f"--top cannot be {args.top}; give 1 or more")
+    run = jaxgpt.load(args.run)
+    layers = chosen("layer", args.layer, run.config.model.layers)
+    heads = chosen("head", args.head, run.config.model.heads)
+    seen = jaxgpt.inspect(run, args.prompt)
+    if seen.dropped:
+        log.warning("The context holds only the last %d tokens of the prompt.", len(seen.tokens))
+    if args.picture:
+        from jaxgpt.reports.attention import save_attention
+
+        save_attention(seen, args.picture, layers, heads)
+        log.info("Drew %s.", args.picture)
+    if not args.json:
+        return Output({}, show(seen, args.top, layers, heads))
+    fields = {
+        "tokens": seen.tokens,
+        "ids": seen.ids.tolist(),
+        "dropped": seen.dropped,
+        "loss": seen.loss.tolist(),
+        "next": [candidate._asdict() for candidate in seen.next(args.top)],
+        "attention": seen.attention[layers][:, heads].tolist(),
+    }
+    return Output(fields, "")
+
+
+def chosen(kind: str, index: int | None, count: int) -> list[int]:
+    if index is not None and not 0 <= index < count:
+        raise UserError(f"this model has no {kind} {index}; give 0 to {count - 1}")
+    return list(range(count)) if index is None else [index]
+
+
+def show(seen: Any, top: int, layers: list[int], heads: list[int]) -> str:
+    tokens, _, probabilities = zip(*seen.next(top), strict=True)
+    losses = [None, *seen.loss[1:].tolist()]
+    lines = ["Likeliest next tokens"]
+    for name, p in zip(column(tokens), probabilities, strict=True):
+        lines.append(f"{name}{p:7.2%}  {'█' * round(BAR * p)}")
+    lines += ["", "Loss of each token, in nats"]
+    for name, loss in zip(column(seen.tokens), losses, strict=True):
+        lines.append(f"{name}{number(loss):>7}  {'█' * round(min(BAR, 3 * (loss or 0)))}")
+    key = ", ".join(f"{s} over {edge:.0%}" for s, edge in zip(SHADES[1:], SHADE_EDGES, strict=True))
+    lines += ["", f"Attention: what each token (row) takes from each token (column); {key}"]
+    if len(seen.tokens) > MOST_MAPPED:
+        lines.append(f"These are the last {MOST_MAPPED} tokens; --picture and --json have all.")
+    for layer in layers:
+        lines += maps(seen, layer, heads)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def maps(seen: Any, layer: int, heads: list[int]) -> list[str]:
+    """A layer's heads, side by side as far as the terminal allows."""
+    names = column(seen.tokens[-MOST_MAPPED:])
+    T, margin = len(names), cells(names[0])
+    titles = {head: f"layer {layer} head {head}" for head in heads}
+    width = max(T, *map(len, titles.values())) + 2
+    across = max(1, (shutil.get_terminal_size().columns - margin) // width)
+    lines = []
+    for band in range(math.ceil(len(heads) / across)):
+        shown = heads[band * across : (band + 1) * across]
+        lines += ["", " " * margin + "".join(titles[head].ljust(width) for head in shown)]
+        for t, name in enumerate(names):
+            rows = seen.attention[layer, shown, t - T, -T:][:, : t + 1].tolist()
+            lines.append(name + "".join("".join(map(shade, row)).ljust(width) for row in rows))
+    return lines
+
+
+def shade(weight: float) -> str:
+    return SHADES[sum(weight > edge for edge in SHADE_EDGES)]
+
+
+def column(tokens: Sequence[str]) -> list[str]:
+    """Labels that all take the same room in a terminal."""
+    from jaxgpt.runs.inspection import label
+
+    names = list(map(label, tokens))
+    width = max(map(cells, names))
+    return [f"  {name}{' ' * (width - cells(name))}  " for name in names]
+
+
+def cells(text: str) -> int:
+    spacing = (c for c in text if unicodedata.category(c) != "Mn")
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
+
+
+COMMANDS = {"inspect": (inspect_flags, inspect)}

@@ -1,0 +1,66 @@
+"""What requests may hold, with their limits. None names a file, a URL or a plugin."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from jaxgpt.config import PRESETS
+
+MOST_STEPS = 100_000
+MOST_COUNT = 1_000
+MOST_LENGTH = 2_000
+MOST_TOKENS = 200_000
+"""Count times length."""
+MOST_PROMPT = 10_000
+MOST_WEIGHTS = 2**25
+"""Layers times heads times the square of the tokens in the context."""
+
+
+def body(**example: Any) -> ConfigDict:
+    return ConfigDict(
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        json_schema_extra={"examples": [example]},
+    )
+
+
+class Load(BaseModel):
+    model_config = body(text="emma\nolivia\nava\nisabella\nsophia\n")
+
+    text: str = Field(description="a list with one item per line, or running text")
+    preset: str | None = Field(
+        None, max_length=100, description=f"one of {', '.join(PRESETS)}; else chosen for the text"
+    )
+    beside: bool = Field(False, description="begin a new run beside this one, and serve that")
+
+
+class Train(BaseModel):
+    model_config = body(steps=100)
+
+    steps: int = Field(ge=1, le=MOST_STEPS, description="how many more; the schedule may end first")
+
+
+class Sample(BaseModel):
+    """What is left out comes from the run's config."""
+
+    model_config = body(count=5, temperature=0.8, seed=1)
+
+    count: int | None = Field(None, ge=0, le=MOST_COUNT)
+    length: int | None = Field(None, ge=1, le=MOST_LENGTH, description="most tokens in a sample")
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    prompt: str | None = Field(None, max_length=MOST_PROMPT)
+    stop: str | None = Field(None, max_length=MOST_PROMPT)
+    seed: int | None = Field(None, ge=0, lt=2**32)
+    pieces: bool = Field(False, description="also give the text of each token")
+
+
+class Attention(BaseModel):
+    model_config = body(prompt="em")
+
+    prompt: str = Field("", max_length=MOST_PROMPT)
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(
+        [], max_length=MOST_LENGTH, description="ids that follow the prompt, as /sample gives them"
+    )
