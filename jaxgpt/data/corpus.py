@@ -33,9 +33,9 @@ CONSTANTS = ("INT", "INT1", "INT2", "UNICODE")
 
 
 class Part(msgspec.Struct):
-    tokens: int
-    bytes: int
-    sha256: str
+    tokens: int = 0
+    bytes: int = 0
+    sha256: str = ""
 
 
 class Manifest(msgspec.Struct):
@@ -43,7 +43,7 @@ class Manifest(msgspec.Struct):
 
     format: int
     settings: dict[str, Any] = {}
-    text_sha256: str = ""
+    input_sha256: str = ""
     documents: int = 0
     vocab_size: int = 0
     vocabulary_sha256: str = ""

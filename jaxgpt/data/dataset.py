@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ class Split(NamedTuple):
     @property
     def targets(self) -> int:
         return max(len(self.tokens) - 1, 0)
+
+    def bits_per_byte(self, loss: float) -> float:
+        """From nats per token."""
+        return loss * self.targets / self.bytes / math.log(2)
 
 
 @dataclass(frozen=True, eq=False)

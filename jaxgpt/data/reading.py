@@ -13,7 +13,8 @@ MOST_BYTES = 2**30
 # What stands between the documents of a corpus while it is read. No text file holds it.
 END = "\0"
 PASSAGE = 2**14
-# Places to cut a text, best first. Common tokenizers join nothing across the first kind.
+# Places to cut a text, best first. Common tokenizers join nothing across the first kind, and
+# `tidy` nothing across any of them (U+1160 to U+11FF end a Hangul syllable).
 SEAMS = tuple(
     map(re.compile, (r"(?<=\S) |(?<=\w)[\r\n]", r"(?<=\S)\s", r"(?<!\r)[^\W\u1160-\u11ff]"))
 )

@@ -25,7 +25,7 @@ WINDOWS_AT_ONCE = 64
 class LargeTokens(np.memmap):
     """Lets go of the pages that it touches, so that a long run does not come to hold the file."""
 
-    def take(self, indices: Any, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def take(self, indices: Any, *args: Any, **options: Any) -> Any:
         plain, pages = np.asarray(self), self.base
         if np.ndim(indices) != 2 or not isinstance(pages, mmap.mmap):
             return plain.take(indices, *args, **options)

@@ -60,9 +60,10 @@ class Tokenizer(ABC):
 
 class ByteTokenizer(Tokenizer):
     kind, vocab_size, boundary = "byte", 256, ord("\n")
+    dtype = np.dtype(np.uint8)
 
     def encode(self, text: str) -> NDArray:
-        return np.frombuffer(text.encode(), np.uint8)
+        return np.frombuffer(text.encode(), self.dtype)
 
     def decode(self, ids: Sequence[int], before: str = "") -> str:
         return bytes(map(int, ids)).decode(errors="replace")
