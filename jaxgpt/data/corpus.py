@@ -18,6 +18,7 @@ from jaxgpt.data.tokenizers import (
     IdTokenizer,
     Tokenizer,
     fixed_tokenizer,
+    names_file,
     read_tokenizer,
 )
 from jaxgpt.errors import UserError
@@ -172,7 +173,7 @@ def open_nanogpt(data: Data, given: Tokenizer | None) -> tuple[Tokenizer, list[S
 
 def nanogpt_tokenizer(data: Data, given: Tokenizer | None, ids: int) -> Tokenizer:
     folder = Path(data.path)
-    if data.tokenizer == "byte" or data.tokenizer.endswith(".json"):
+    if data.tokenizer == "byte" or names_file(data.tokenizer):
         named = given or fixed_tokenizer(data)
         assert named
         return named

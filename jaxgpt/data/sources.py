@@ -75,7 +75,7 @@ class Reader(NamedTuple):
         else:
             yield passages(self.text(path, lambda file: file.read(2**18)))
             return
-        yield from ([text] for text in records if text and not text.isspace())
+        yield from ([text.replace(END, "")] for text in records if text and not text.isspace())
 
     def text(self, path: Path, read: Callable[[TextIO], str]) -> Iterator[str]:
         try:
@@ -101,6 +101,8 @@ class Reader(NamedTuple):
                     raise UserError(f"line {number} of {path} {error}") from None
 
     def text_of(self, line: str) -> str | None:
+        if line.startswith("["):
+            raise UserError("starts a list; write one object per line, as jq -c '.[]' FILE does")
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -109,7 +111,7 @@ class Reader(NamedTuple):
         if isinstance(record, str):
             record = {self.field: record}
         if not isinstance(record, dict):
-            raise UserError("is not a JSON object; write one per line, with no list round them")
+            raise UserError("is not a JSON object; write one object per line")
         if self.field not in record:
             raise UserError(self.no_field(record))
         if not isinstance(text := record[self.field], str | None):

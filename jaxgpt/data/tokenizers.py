@@ -179,9 +179,14 @@ class WordTokenizer(PieceTokenizer):
 PIECE_TOKENIZERS: dict[str, type[PieceTokenizer]] = {"char": CharTokenizer, "word": WordTokenizer}
 
 
+def names_file(name: str) -> bool:
+    # A config holds the target of a link, which in Hugging Face's cache has no suffix.
+    return name.endswith(".json") or Path(name).is_absolute()
+
+
 def fixed_tokenizer(data: Data) -> Tokenizer | None:
     """The tokenizer that `data` names, if it learns nothing from the text."""
-    if data.tokenizer.endswith(".json"):
+    if names_file(data.tokenizer):
         return read_tokenizer(data.tokenizer)
     if data.tokenizer not in (names := [*PIECE_TOKENIZERS, "byte", "bpe"]):
         raise unknown("data.tokenizer", data.tokenizer, names, " (or name a tokenizer.json)")

@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+import jaxgpt
 from jaxgpt.config import Data
 from jaxgpt.data import reading
 from jaxgpt.data.dataset import load_dataset, tokenize
 from jaxgpt.data.reading import END, passages, tidy
 from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
-from jaxgpt.data.tokenizers import restore_tokenizer
+from jaxgpt.data.tokenizers import fixed_tokenizer, restore_tokenizer
 from jaxgpt.errors import UserError
 
 PROSE = "a cat sat on the mat, and <the> dog/s sat on a log.\n\nthe café is shut!\n" * 40
@@ -128,6 +129,13 @@ def test_only_imported_tokenizers_get_the_text_as_it_is():
         dataset = load_dataset(Data("a.txt", "stream", name, valid=0, test=0))
         restored = restore_tokenizer(json.loads(json.dumps(dataset.tokenizer.describe())))
         assert restored.decode(dataset.train.tokens) == restored.tidy(text) == expected
+
+
+def test_a_tokenizer_may_be_a_link_to_a_file_with_no_suffix():
+    Path("blob").write_text(BPE.definition, encoding="utf-8")
+    Path("tokenizer.json").symlink_to("blob")
+    config = jaxgpt.configure(None, {"data.tokenizer": "tokenizer.json"})
+    assert fixed_tokenizer(config.data).definition == BPE.definition
 
 
 @pytest.mark.parametrize("content", ["{", "[]", "7", '{"model": 1}', '{"kind": "other"}'])

@@ -85,7 +85,9 @@ def test_training_on_the_folder_equals_training_on_the_file(cli):
 
     # More text for the same model.
     prepare(write("b.txt", "Other cats.\n" * 30), "more", tokenizer="mapped/vocabulary.json")
-    assert load_dataset(Data("more", "stream"), mapped.tokenizer).valid.targets
+    assert cli("eval", "mapped", "more", "--json").json["tokens"] == opened("more").valid.targets
+    prepare("b.txt", "other")
+    assert "another tokenizer" in cli("eval", "mapped", "other").err
 
 
 FORMS = {
@@ -94,6 +96,7 @@ FORMS = {
     "joined.ndjson": "".join(f"\ufeff{line}  \n\n" for line in LINES),
     "escaped.json": "\r".join(json.dumps({"x": np.nan, "text": text}) for text in DOCUMENTS),
     "gaps.jsonl": '{"text": null}\n{"text": ""}\n' + JSONL + '{"text": " "}',
+    "padded.jsonl": JSONL.replace('"}', '\\u0000"}'),
     "strings.jsonl": "\n".join(map(json.dumps, DOCUMENTS)),
     "packed.json.gz": gzip.compress(JSONL.encode()),
     "table.parquet": parquet({"text": [None, *DOCUMENTS]}),
@@ -140,7 +143,7 @@ BAD = {
     "a.jsonl": (JSONL + '{"text": "cut', r"line 41 of a\.jsonl is not JSON"),
     "b.jsonl": ('{"body": "x"}', "no field 'text' .it has 'body'.*--field"),
     "c.jsonl": ('{"text": 7}', "not text"),
-    "d.json": ('[{"text": "x"}]', "no list round them"),
+    "d.json": ('[\n {"text": "x"}\n]', "starts a list"),
     "e.jsonl": ('{"text": "x\\ud83d"}', "line 1 .* half of a character"),
     "f.jsonl": ('{"text": ""}', "no text"),
     "g.txt": ("café au lait".encode("cp1252"), r"--data\.encoding"),
