@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import logging
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,15 +15,18 @@ from matplotlib.lines import Line2D
 
 from jaxgpt.reports.labels import columns, shorten
 
+log = logging.getLogger("jaxgpt")
+
 CREATOR = "jaxgpt report"
 # Sizes are in inches. A figure is as wide as a page of a paper.
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 6.75, 0.65, 0.2, 0.12, 0.45
+WIDTH, LEFT, RIGHT, TOP, BOTTOM = 6.75, 0.65, 0.15, 0.15, 0.45
 LETTER, LINE = 0.068, 0.17
 # Okabe and Ito's colours, which stay apart under colour blindness, with grey for their yellow.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#999999"]
 MARKERS = "osDvPph*"
 INK, FAINT = "#1c2127", "#8a929c"
-STYLE = {
+MISSING_LETTER = "Glyph .* missing|Matplotlib currently does not support"
+STYLE: dict[Any, Any] = {
     "font.size": 8,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "text.parse_math": False,  # A name may hold dollar signs.
@@ -63,7 +68,7 @@ def style() -> Iterator[None]:
     del defaults["backend"]
     with matplotlib.rc_context(defaults | STYLE), warnings.catch_warnings():
         # The viewer sets the text, in its own fonts.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        warnings.filterwarnings("ignore", MISSING_LETTER)
         yield
 
 
@@ -74,51 +79,55 @@ def look(index: int) -> dict[str, Any]:
 
 def canvas(
     height: float,
-    legend: list[tuple[str, dict[str, Any]]] | None = None,
+    legend: list[tuple[str, dict[str, Any]]],
     *,
     panels: int = 1,
     left: float = LEFT,
     right: float = RIGHT,
 ) -> list[Axes]:
     """Panels side by side, `height` tall, under a legend of labels and their line styles."""
-    entries = [(shorten(label, 88), line) for label, line in legend or []]
-    cell = 0.5 + LETTER * max((columns(label) for label, _ in entries), default=0)
-    across = max(1, int((WIDTH - LEFT) / cell))
-    rows = -(-len(entries) // across)
-    total = BOTTOM + height + TOP + LINE * rows + 0.05 * bool(rows)
+    entries: list[tuple[str, dict[str, Any], float, int]] = []
+    x, row = LEFT, 0
+    for text, line in legend:
+        label = shorten(text, 80)
+        size = 0.45 + LETTER * columns(label)
+        if entries and x + size > WIDTH + 0.1:
+            x, row = LEFT, row + 1
+        entries.append((label, line, x, row))
+        x += size
+    total = BOTTOM + height + TOP + LINE * (row + 1)
     figure = Figure((WIDTH, total))
     inches = figure.dpi_scale_trans
-    for index, (label, line) in enumerate(entries):
-        row, column = divmod(index, -(-len(entries) // rows))
-        x, y = min(LEFT, WIDTH - cell) + cell * column, total - LINE * (row + 0.6)
+    for label, line, x, row in entries:
+        y = total - LINE * (row + 0.6)
         sample = Line2D([x, x + 0.11, x + 0.22], [y] * 3, markevery=[1], transform=inches, **line)
         figure.add_artist(sample)
         figure.text(x + 0.29, y, label, va="center_baseline", transform=inches)
-    width = (WIDTH - right) / panels
-    return [
-        figure.add_axes(
-            ((i * width + left) / WIDTH, BOTTOM / total, (width - left) / WIDTH, height / total)
-        )
-        for i in range(panels)
-    ]
+    pitch = WIDTH / panels
+    box = BOTTOM / total, (pitch - left - right) / WIDTH, height / total
+    return [figure.add_axes(((i * pitch + left) / WIDTH, *box)) for i in range(panels)]
 
 
 def name_axes(axes: Axes, x: str, y: str = "", margin: float = LEFT) -> None:
     """Fixed places spare matplotlib from measuring every tick label once more."""
-    width, height = axes.bbox.size / axes.figure.dpi
+    width, height = axes.bbox.width / axes.figure.dpi, axes.bbox.height / axes.figure.dpi
     axes.set(xlabel=x, ylabel=y)
     axes.xaxis.set_label_coords(0.5, -0.27 / height)
-    axes.yaxis.set_label_coords((0.19 - margin) / width, 0.5)
+    axes.yaxis.set_label_coords((0.16 - margin) / width, 0.5)
 
 
 def picture(name: str, caption: str, axes: Axes) -> Picture:
     figure = axes.figure
     assert isinstance(figure, Figure)
     figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Creator": CREATOR, "Date": None})
-    return Picture(name, caption, figure, svg.getvalue())
+    return Picture(re.sub(r"[^\w.-]", "_", name), caption, figure, svg.getvalue())
 
 
 def as_pdf(picture: Picture) -> bytes:
     metadata = {"Creator": CREATOR, "CreationDate": None}
-    picture.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata=metadata)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.filterwarnings("always", MISSING_LETTER)
+        picture.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata=metadata)
+    if any(re.match(MISSING_LETTER, str(warning.message)) for warning in heard):
+        log.warning("The font of %s.pdf lacks some letters; use the SVG instead.", picture.name)
     return pdf.getvalue()

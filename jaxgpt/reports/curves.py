@@ -1,8 +1,8 @@
 """Learning curves, with bands over seeds."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.reports.canvas import COLOURS, Picture, canvas, name_axes, picture
 from jaxgpt.reports.records import block_means
+from jaxgpt.reports.scales import padding
 from jaxgpt.studies.results import Curves
 
 MOST = len(COLOURS)
@@ -25,74 +26,92 @@ class Series(NamedTuple):
 
 
 class Band(NamedTuple):
+    """Quartiles over seeds. One wild seed would swamp a mean and a standard deviation."""
+
     steps: NDArray
-    mean: NDArray
-    spread: NDArray
+    lower: NDArray
+    median: NDArray
+    upper: NDArray
 
 
-def band(lines: list[tuple[NDArray, NDArray]], smooth: bool) -> Band:
+def band(lines: list[tuple[NDArray, NDArray]], block: float = 1) -> Band:
     """Over the steps that every seed reached, so that no seed is quietly left out."""
-    steps = max((steps for steps, _ in lines), key=len)
-    if not all(len(own) for own, _ in lines):
-        return Band(*np.empty((3, 0)))
+    if not all(len(steps) for steps, _ in lines):
+        return Band(*np.empty((4, 0)))
+    steps = max((steps for steps, _ in lines), key=lambda steps: steps[-1])
     losses = np.array([np.interp(steps, own, loss, right=np.nan) for own, loss in lines])
-    losses[~np.isfinite(losses)] = np.nan
-    # One batch's loss is mostly noise, so a short run is drawn with fewer points.
-    points = int(np.clip(steps[-1] / 25, 40, POINTS)) if smooth else POINTS
-    steps, losses = block_means(steps, points), block_means(losses, points)
-    spread = losses.std(0, ddof=1) if len(lines) > 1 else np.zeros(len(steps))
     whole = np.isfinite(losses).all(0)
-    return Band(steps[whole], losses.mean(0)[whole], spread[whole])
+    steps, losses = steps[whole], losses[:, whole]
+    points = min(POINTS, math.ceil(steps.max(initial=0) / block))
+    quartiles = np.quantile(block_means(losses, points), [0.25, 0.5, 0.75], axis=0)
+    return Band(block_means(steps, points), *quartiles)
 
 
-def draw_curves(series: list[Series], caption: str, ordered: bool = False) -> list[Picture]:
-    """`ordered` series, such as rising rates, go from dark to light."""
-    panels = {
-        "training": [band([(c.steps, c.loss) for c in s.curves], True) for s in series],
-        "validation": [
-            band([(c.valid_steps, c.valid_loss) for c in s.curves], False) for s in series
-        ],
-    }
-    if not any(len(line.steps) for line in panels["training"]):
+def limits(bands: list[Band]) -> tuple[float, float]:
+    """A curve that blows up leaves the picture, rather than flatten the others."""
+    medians = [line.median for line in bands if len(line.steps)]
+    tamest = min(median.max() for median in medians)
+    peaks = [median.max() for median in medians if median.max() <= 1.5 * tamest]
+    ends = [median[-1] for median in medians if median[-1] <= 2.5 * tamest]
+    low, high = min(line.lower.min(initial=math.inf) for line in bands), max(peaks + ends)
+    margin = padding(low, high)
+    return low - margin, high + margin
+
+
+def draw_curves(series: list[Series], caption: str) -> list[Picture]:
+    """At most MOST series; no picture if none of them took a step."""
+    last = max(
+        (c.steps[np.isfinite(c.loss)].max(initial=0) for s in series for c in s.curves), default=0
+    )
+    # One batch's loss is mostly noise, so even a short run is drawn in blocks.
+    block = max(last / POINTS, min(25, last / 40), 1)
+    training = [band([(c.steps, c.loss) for c in own.curves], block) for own in series]
+    validation = [band([(c.valid_steps, c.valid_loss) for c in own.curves]) for own in series]
+    if not any(len(line.steps) for line in training):
         return []
-    if all(len(line.steps) < 2 for line in panels["validation"]):
-        del panels["validation"]
-    shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(series)))
-    colours: list[Any] = list(shades) if ordered and len(series) > 3 else COLOURS[: len(series)]
+    panels = {"training": training}
+    if any(len(line.steps) > 1 for line in validation):
+        panels["validation"] = validation
+    top = limits(training)[1]
     legend = [
-        (s.label + (f" ({s.diverged} of {len(s.curves)} diverged)" if s.diverged else ""), {"c": c})
-        for s, c in zip(series, colours, strict=True)
+        (entry(own, line, top), {"color": colour})
+        for own, line, colour in zip(series, training, COLOURS, strict=False)
     ]
     all_axes = canvas(2.4, legend, panels=len(panels))
     for axes, (name, bands) in zip(all_axes, panels.items(), strict=True):
-        draw_panel(axes, series, bands, colours)
+        draw_panel(axes, series, bands, last)
         name_axes(axes, "step", f"{name} loss (nats per token)")
-    if any(len(s.curves) > 1 for s in series):
-        caption += " Lines are means over seeds, and bands reach one standard deviation each way."
-    caption += " Training loss is averaged over blocks of steps."
-    if any(s.diverged for s in series):
+    if any(len(own.curves) > 1 for own in series):
+        caption += " Lines are medians over seeds, and bands span their quartiles."
+    if block > 1:
+        caption += f" Training loss is averaged over blocks of about {math.ceil(block):,} steps."
+    if any(own.diverged for own in series):
         caption += " A line ends, with a cross, where its first run diverged."
-    return [picture("curves", caption, all_axes[0])]
+    return [picture("curves", caption.strip() or "Loss by step.", all_axes[0])]
 
 
-def draw_panel(axes: Axes, series: list[Series], bands: list[Band], colours: list[Any]) -> None:
-    drawn = [row for row in zip(series, bands, colours, strict=True) if len(row[1].steps)]
-    # A curve that blows up leaves the picture, rather than flatten the others.
-    peaks = [line.mean.max() for _, line, _ in drawn]
-    high = max(peak for peak in peaks if peak <= 3 * min(peaks))
-    low = min(max(line.mean.min() - np.median(line.spread), 0) for _, line, _ in drawn)
-    margin = 0.05 * (high - low or 1)
-    for own, (steps, mean, spread), colour in drawn:
-        lower, middle, upper = np.clip([mean - spread, mean, mean + spread], -high, 10 * high)
-        if spread.any():
-            axes.fill_between(steps, lower, upper, color=colour, alpha=0.14, linewidth=0)
-        axes.plot(steps, middle, color=colour, marker="o" if len(steps) < 12 else "", markersize=3)
-        if own.diverged:
-            end = min(mean[-1], high + margin)
+def entry(series: Series, line: Band, top: float) -> str:
+    """The legend says why a line is short or missing."""
+    if series.diverged:
+        share = f"{series.diverged} of {len(series.curves)} " * (len(series.curves) > 1)
+        return f"{series.label} ({share}diverged)"
+    hidden = len(line.steps) > 0 and bool(line.median.min() > top)
+    return series.label + " (above the scale)" * hidden
+
+
+def draw_panel(axes: Axes, series: list[Series], bands: list[Band], last: float) -> None:
+    low, high = limits(bands)
+    for own, (steps, *quartiles), colour in zip(series, bands, COLOURS, strict=False):
+        # Viewers cannot draw to a coordinate that is far off the page.
+        lower, median, upper = np.minimum(quartiles, low + 20 * (high - low))
+        if len(own.curves) > 1:
+            axes.fill_between(steps, lower, upper, color=colour, alpha=0.18, linewidth=0)
+        axes.plot(steps, median, color=colour, marker="o" if len(steps) < 12 else "", markersize=3)
+        if own.diverged and len(steps):
+            end = min(median[-1], high)
             axes.plot(steps[-1], end, "x", color=colour, markersize=6, mew=1.5, clip_on=False)
-    last = max(line.steps[-1] for _, line, _ in drawn)
-    axes.set(xlim=(0, 1.02 * last), ylim=(low - margin, high + margin))
+    axes.set(xlim=(0, 1.02 * last), ylim=(low, high))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     if last >= 10_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

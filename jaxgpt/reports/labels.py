@@ -11,11 +11,12 @@ UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def setting(value: Any, digits: int = 6) -> str:
-    """A config value, spelt as in TOML but for the quotes."""
+    """A config value. One too long to have been typed, as from a random search, gets `digits`."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
+        text = f"{value:g}" if float(f"{value:g}") == value else f"{value:.{digits}g}"
+        return re.sub(r"e\+?(-?)0*", r"e\1", text)
     return NOTHING if value is None else str(value) or '""'
 
 

@@ -22,12 +22,19 @@ from jaxgpt.reports.canvas import (
     picture,
 )
 from jaxgpt.reports.labels import columns, number
-from jaxgpt.reports.scales import Scale, ceiling
+from jaxgpt.reports.scales import Scale, ceiling, padding
 from jaxgpt.studies.results import Point
 
 MOST_JOINED = 32
 SHADES = 32  # From 50 up, matplotlib puts a bitmap in the colour bar.
-BEST = {"marker": "o", "ms": 10, "mfc": "none", "mec": INK, "mew": 0.9, "linestyle": ""}
+BEST: dict[str, Any] = {
+    "marker": "o",
+    "ms": 10,
+    "mfc": "none",
+    "mec": INK,
+    "mew": 0.9,
+    "linestyle": "",
+}
 
 
 def lowest(points: list[Point], *keys: str) -> dict[tuple[Any, ...], Point]:
@@ -45,11 +52,14 @@ def draw_against(key: str, arms: dict[str, list[Point]], unit: str) -> Picture:
     scale = Scale([point.point[key] for point in every])
     scored = [point for point in every if point.valid_loss is not None]
     best = min(scored, key=lambda point: point.valid_loss or 0)
-    low, high = losses(scored).min(), ceiling(losses(scored).tolist())
-    reach = min(max(p.spread or 0 for p in scored if (p.valid_loss or 0) <= high), high / 4)
-    margin = 0.07 * (high - low + 2 * reach or 1)
+    high = ceiling(losses(scored).tolist())
+    means, spreads = np.array(
+        [(p.valid_loss, p.spread or 0) for p in scored if (p.valid_loss or 0) <= high]
+    ).T
+    reach = np.minimum(spreads, high / 4)
+    margin = padding((means - reach).min(), (means + reach).max())
+    bottom, top = (means - reach).min() - margin, (means + reach).max() + margin
     # Points that cannot be placed by their loss go in a strip along the top.
-    strip = high + reach + 2 * margin
     misfits = {
         "x": ("diverged", [point for point in every if point.diverged]),
         "^": ("above the scale", [point for point in scored if (point.valid_loss or 0) > high]),
@@ -69,25 +79,24 @@ def draw_against(key: str, arms: dict[str, list[Point]], unit: str) -> Picture:
         joined |= draw_arm(axes, points, key, scale, shift, high, look(index))
         for mark, (_, misfit) in misfits.items():
             if values := list({point.point[key]: 0 for point in misfit if point.arm == name}):
-                y = [strip + margin * (mark == "x")] * len(values)
+                y = [top + margin * (2 if mark == "x" else 1)] * len(values)
                 axes.plot(scale(values) + shift, y, mark, color=COLOURS[index], ms=5, mew=1.2)
         if name == best.arm:
-            axes.plot(scale([best.point[key]]) + shift, low, **BEST)
-    top = strip - margin
+            axes.plot(scale([best.point[key]]) + shift, means.min(), **BEST)
     axes.set_xticks(*scale.ticks(WIDTH - LEFT - RIGHT))
-    axes.set_ylim(low - reach - margin, top)
+    axes.set_ylim(bottom, top)
     axes.locator_params("y", nbins=6, steps=[1, 2, 5, 10])
     if any(points for _, points in misfits.values()):
-        axes.set_yticks([y for y in axes.get_yticks() if low - reach - margin <= y <= top])
-        axes.axhspan(top, strip + 2 * margin, color="#f4f6f8", linewidth=0, zorder=1.9)
-        top = strip + 2 * margin
-    axes.set(xlim=scale.limits, ylim=(low - reach - margin, top))
+        axes.set_yticks([y for y in axes.get_yticks() if bottom <= y <= top])
+        axes.axhspan(top, top + 3 * margin, color="#f4f6f8", linewidth=0, zorder=1.9)
+        top += 3 * margin
+    axes.set(xlim=scale.limits, ylim=(bottom, top))
     name_axes(axes, scale.label(key), f"validation loss ({unit})")
     caption = f"Validation loss against {key}."
-    if joined and reach:
+    if joined and reach.any():
         caption += " Marks are means over seeds, and bars reach one standard deviation each way."
-    if any(len(lowest(points, key)) < len(points) for points in arms.values()):
-        caption += " Small dots are points with other values of the other settings."
+    if joined and any(len(lowest(points, key)) < len(points) for points in arms.values()):
+        caption += " Large marks are the best over the other settings, and small dots the rest."
     return picture(f"loss-{key}", caption, axes)
 
 
@@ -125,7 +134,7 @@ def draw_map(
     across, up = Scale(xs, grid), Scale(ys, grid)
     height = float(np.clip(0.3 * len(up.values), 1.6, 3.2))
     y_ticks = up.ticks(height, upright=True)
-    left = max(LEFT, 0.4 + LETTER * max(map(columns, y_ticks[1]), default=0))
+    left = max(LEFT, 0.42 + LETTER * max(map(columns, y_ticks[1]), default=0))
     width = WIDTH - left - 1
     x, y, loss = across(xs), up(ys), losses(list(cells.values()))
     failed, best = np.isnan(loss), np.nanargmin(loss)
@@ -162,6 +171,7 @@ def draw_map(
     extend = "max" if np.nanmax(loss) > shades.vmax else "neither"
     scale = axes.figure.colorbar(shown, bar, extend=extend, label=f"loss ({unit})")
     scale.outline.set_visible(False)
+    scale.solids.set_edgecolor("face")  # type: ignore[union-attr]
     caption = f"Mean validation loss{title} over {keys[0]} and {keys[1]}; lighter is better."
     if len(cells) < len(points):
         caption += " Each place shows its best point over the other settings."
@@ -171,4 +181,4 @@ def draw_map(
 def shading(points: list[Point]) -> Normalize:
     """One colour scale for all the maps of a study."""
     scores = [point.valid_loss for point in points if point.valid_loss is not None]
-    return Normalize(min(scores), max(ceiling(scores), min(scores) + 1e-3))
+    return Normalize(min(scores), max(ceiling(scores), 1.002 * min(scores), 0.002))

@@ -1,7 +1,6 @@
 """From directories to a page and its figures, without harm to any other file."""
 
 import os
-import zipfile
 from pathlib import Path
 
 from jaxgpt.errors import UserError
@@ -40,15 +39,12 @@ def report(
     source = read(paths)
     target = destination(Path(out) if out else paths[0] if len(paths) == 1 else Path())
     folder = target.with_name("figures" if target.name == NAME else f"{target.stem}-figures")
-    try:
-        with style():
-            page = study_page(source) if isinstance(source, Study) else runs_page(source)
-            pictures = [picture for section in page.sections for picture in section.pictures]
-            files = {folder / f"{picture.name}.svg": picture.svg for picture in pictures}
-            if pdf:
-                files |= {folder / f"{picture.name}.pdf": as_pdf(picture) for picture in pictures}
-    except (OSError, zipfile.BadZipFile) as error:
-        raise UserError(f"cannot read the curves in {paths[0]} ({error}); restore them") from None
+    with style():
+        page = study_page(source) if isinstance(source, Study) else runs_page(source)
+        pictures = [picture for section in page.sections for picture in section.pictures]
+        files = {folder / f"{picture.name}.svg": picture.svg for picture in pictures}
+        if pdf:
+            files |= {folder / f"{picture.name}.pdf": as_pdf(picture) for picture in pictures}
     files[target] = render(page, folder.name).encode(errors="backslashreplace")
     with writing(target.parent):
         for path in files:

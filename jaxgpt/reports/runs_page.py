@@ -1,5 +1,6 @@
 """The page that overlays plain runs."""
 
+import collections
 import math
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ def runs_page(records: list[Record]) -> Page:
     keys = differing(rows, rows[0])
     groups = pool(records, keys)
     shown = list(groups)
-    caption = "Every run."
+    caption = ""
     if len(groups) > MOST:
         leaders = sorted(groups, key=lambda label: mean_loss(groups[label]))[:MOST]
         shown = [label for label in groups if label in leaders]
@@ -32,7 +33,7 @@ def runs_page(records: list[Record]) -> Page:
     ]
     diverged = sum(record.status == "diverged" for record in records)
     facts = [
-        count(len(records), "run"),
+        "Training run" if len(records) == 1 else "Training runs",
         f"{diverged:,} diverged" if diverged else "none diverged",
         "losses in nats per token",
     ]
@@ -49,26 +50,34 @@ def pool(records: list[Record], keys: list[str]) -> dict[str, list[Record]]:
     """Runs by label. Seeds of one config share a label, unless they are few and all there is."""
     if keys != ["seed"] or len(records) > MOST:
         keys = [key for key in keys if key != "seed"]
-    groups: dict[Any, list[Record]] = {}
+    groups = collections.defaultdict(list)
+    repeats: collections.Counter[Any] = collections.Counter()
     for record in records:
-        groups.setdefault(tuple(record.settings[key] for key in keys), []).append(record)
-    naming = telling_keys([group[0].settings for group in groups.values()], keys)
-    labelled = {}
-    for group in groups.values():
-        values = group[0].settings | {"data.path": short_path(group[0], records)}
-        label = settings(values, naming, 12)
+        config = tuple(record.settings[key] for key in keys)
+        repeats[twin := (config, record.settings["seed"])] += 1
         # A seed counts once, and a stopped run must not cut the mean of the others short.
-        repeated = len({record.settings["seed"] for record in group}) < len(group)
-        whole = [record for record in group if record.status != "stopped" and not repeated]
-        if len(whole) < 2:
-            whole = []
-        else:
-            labelled[label or count(len(whole), "seed")] = whole
-        for record in group:
-            if not any(record is other for other in whole):
-                plain = label and len(group) == 1 and len(naming) <= MOST_KEYS
-                labelled[label if plain else str(record.path)] = [record]
-    return labelled
+        stop = record.steps if record.status == "stopped" else None
+        groups[config, repeats[twin], stop].append(record)
+    naming = telling_keys([group[0].settings for group in groups.values()], keys)
+
+    def describe(group: list[Record]) -> str:
+        first = group[0]
+        label = settings(first.settings | {"data.path": short_path(first, records)}, naming)
+        if not label and len(group) > 1:
+            label = count(len(group), "seed")
+        return label and label + " (stopped)" * (first.status == "stopped")
+
+    labels = [describe(group) for group in groups.values()]
+    return {
+        label if label and labels.count(label) == 1 else path_label(label, group): group
+        for label, group in zip(labels, groups.values(), strict=True)
+    }
+
+
+def path_label(label: str, group: list[Record]) -> str:
+    """For runs that their settings do not tell apart."""
+    paths = f"{group[0].path}" + f" and {len(group) - 1} more" * (len(group) > 1)
+    return f"{label} ({paths})" if label else paths
 
 
 def short_path(record: Record, records: list[Record]) -> str:
@@ -89,7 +98,7 @@ def telling_keys(rows: list[dict[str, Any]], keys: list[str]) -> list[str]:
         return len({tuple(row[key] for key in chosen) for row in rows})
 
     chosen: list[str] = []
-    while distinct(chosen) < len(rows):
+    while distinct(chosen) < distinct(keys):
         chosen.append(max(keys, key=lambda key: distinct([*chosen, key])))
     return chosen
 

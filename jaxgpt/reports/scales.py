@@ -51,7 +51,7 @@ class Scale:
         ticks: dict[float, str] = {}
         free = -math.inf
         for place, value in zip(self(values).tolist(), values, strict=True):
-            text = shorten(setting(value, 3), most)
+            text = shorten(setting(value, 4), most)
             middle = (place - low) / (high - low) * inches
             half = 0.08 if upright else (columns(text) + 0.9) * LETTER / 2
             if middle - half >= free:
@@ -80,6 +80,11 @@ def round_values(low: float, high: float, log: bool) -> list[float]:
     else:
         values = [float(f"{value:.12g}") for value in MaxNLocator(6).tick_values(low, high)]
     return [int(v) if v.is_integer() and v < 1e9 else v for v in values if low <= v <= high]
+
+
+def padding(low: float, high: float) -> float:
+    """Room around the losses on an axis. It has a floor, or tick labels would grow many digits."""
+    return max(0.06 * (high - low), 0.001 * high, 0.002)
 
 
 def ceiling(losses: Sequence[float]) -> float:

@@ -1,0 +1,91 @@
+"""Figures with a row for each arm: its mean, an interval, and every seed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxgpt.reports.canvas import (
+    COLOURS,
+    FAINT,
+    INK,
+    LEFT,
+    LETTER,
+    Picture,
+    canvas,
+    name_axes,
+    picture,
+)
+from jaxgpt.reports.labels import columns, number, shorten
+from jaxgpt.reports.scales import ceiling
+from jaxgpt.studies.results import Comparison, Point
+
+SIGNALS = {"better": COLOURS[0], "worse": COLOURS[1], "diverged": COLOURS[1]}
+
+
+class Row(NamedTuple):
+    name: str
+    seeds: list[float | None]
+    mean: float | None
+    interval: tuple[float | None, float | None]
+    remark: str
+
+
+def draw_rows(rows: list[Row], interval: str) -> Axes:
+    names = [shorten(row.name, 26) for row in rows]
+    dot: dict[str, Any] = {"color": FAINT, "marker": "o", "ms": 3, "mew": 0, "linestyle": ""}
+    legend = [(f"mean and {interval}", {"color": INK, "marker": "o"}), ("one seed", dot)]
+    left = max(LEFT, 0.2 + LETTER * max(map(columns, names)))
+    [axes] = canvas(0.3 + 0.36 * len(rows), legend, left=left, right=0.95)
+    beside = axes.get_yaxis_transform()
+    for y, row in enumerate(rows):
+        colour = SIGNALS.get(row.remark, "#565f6b")
+        axes.plot(np.array(row.seeds, float), [y + 0.27] * len(row.seeds), alpha=0.7, **dot)
+        axes.plot(np.array(row.interval, float), [y] * 2, "|-", color=colour, lw=1.8, ms=7)
+        axes.plot(np.array([row.mean], float), [y], "o", color=colour, markersize=5.5)
+        axes.text(1.02, y, row.remark, color=colour, va="center_baseline", transform=beside)
+    axes.set_ylim(len(rows) - 0.3, -0.7)
+    axes.set_yticks(range(len(rows)), names)
+    axes.tick_params("y", length=0, grid_alpha=0)
+    axes.spines["left"].set_visible(False)
+    axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10])
+    return axes
+
+
+def draw_differences(comparison: Comparison, unit: str) -> list[Picture]:
+    baseline, rows = comparison.arms[0], []
+    values = {arm.name: arm.values for arm in comparison.arms}
+    for row in comparison.differences:
+        # An arm whose every point diverged in tuning has no values at all.
+        pairs = zip(values[row.name], baseline.values, strict=False)
+        seeds: list[float | None] = [a - b for a, b in pairs if a is not None and b is not None]
+        rows.append(Row(row.name, seeds, row.difference, (row.low, row.high), row.verdict))
+    if not any(row.seeds for row in rows):
+        return []
+    axes = draw_rows(rows, "95% interval")
+    axes.axvline(0, color=INK, linewidth=0.8, zorder=1.9)
+    reach = max(map(abs, axes.get_xlim()))
+    axes.set_xlim(-reach, reach)
+    name_axes(axes, f"test loss minus that of {shorten(baseline.name, 26)} ({unit})")
+    caption = f"Differences from {baseline.name}, paired by seed; left of zero is better."
+    if len(rows) > 1:
+        caption += " Intervals are for one arm at a time; verdicts allow for the number of arms."
+    return [picture("differences", caption, axes)]
+
+
+def draw_arms(points: list[Point], scores: list[list[float | None]], unit: str) -> Picture:
+    """A sweep's arms at their best points, with the score of each seed. At least one has a loss."""
+    high = ceiling([point.valid_loss for point in points if point.valid_loss is not None])
+    rows = []
+    for point, seeds in zip(points, scores, strict=True):
+        mean, spread = point.valid_loss, point.spread
+        if mean is None or mean > high:
+            remark = "diverged" if point.diverged else number(mean)
+            rows.append(Row(point.arm, [], None, (None, None), remark))
+        else:
+            interval = (mean - spread, mean + spread) if spread else (None, None)
+            rows.append(Row(point.arm, seeds, mean, interval, number(mean)))
+    axes = draw_rows(rows, "standard deviation")
+    name_axes(axes, f"validation loss ({unit})")
+    caption = "Each arm at its best point. For a verdict on fresh seeds, use jaxgpt compare."
+    return picture("arms", caption, axes)

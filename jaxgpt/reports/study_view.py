@@ -1,0 +1,39 @@
+"""A study's points, sorted into arms and joined with their runs."""
+
+from typing import Any
+
+from jaxgpt.reports.labels import differing, settings
+from jaxgpt.studies.results import Point, Result, Study
+
+
+class StudyView:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.arms: dict[str, list[Point]] = {result.arm: [] for result in study.results}
+        for point in study.points:
+            self.arms[point.arm].append(point)
+        self.tuned = [
+            key
+            for key in study.varied
+            if any(differing([p.point for p in points], [key]) for points in self.arms.values())
+        ]
+        """The keys that vary within an arm."""
+        self.searched: dict[Any, list[Result]] = {}
+        for result in study.results:
+            if result.phase != "confirm":
+                self.searched.setdefault(self.address(result), []).append(result)
+        self.has_arms = list(self.arms) != ["default"]
+
+    def address(self, row: Point | Result) -> tuple[Any, ...]:
+        return row.arm, *map(row.point.get, self.study.varied)
+
+    def runs(self, point: Point) -> list[Result]:
+        return self.searched[self.address(point)]
+
+    def label(self, point: Point, digits: int = 4) -> str:
+        parts = [point.arm * self.has_arms, settings(point.point, self.tuned, digits)]
+        return ": ".join(filter(None, parts)) or point.arm
+
+    def score(self, result: Result) -> float | None:
+        nats = self.study.unit == "nats per token"
+        return result.valid_loss if nats else result.valid_bits_per_byte

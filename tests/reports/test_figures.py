@@ -1,0 +1,138 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+
+from jaxgpt import load_study
+from jaxgpt.reports import records
+from jaxgpt.reports.canvas import style
+from jaxgpt.reports.curves import band, limits
+from jaxgpt.reports.labels import columns, setting, shorten
+from jaxgpt.reports.records import block_means, read_metrics
+from jaxgpt.reports.scales import Scale, ceiling
+from jaxgpt.reports.study_page import study_page
+
+STEPS = np.arange(1.0, 5)
+
+
+def pictures(path):
+    with style():
+        page = study_page(load_study(path))
+    return {picture.name: picture for section in page.sections for picture in section.pictures}
+
+
+@pytest.mark.parametrize(
+    "values, kind",
+    [
+        ([0.001, 0.003, 0.01], "log"),
+        ([16, 32, 64, 128], "log"),
+        ([1, 2, 3, 4, 5], "linear"),
+        ([0.0, 0.1, 0.2], "linear"),
+        ([0.0, 0.001, 0.01, 0.1], "categories"),
+        ([True, False], "categories"),
+        ([100, "epoch"], "categories"),
+        ([0.1], "categories"),
+    ],
+)
+def test_the_scale_suits_the_values(values, kind):
+    assert Scale(values).kind == kind
+
+
+@given(st.lists(st.floats(0, 2.0**100, width=32) | st.integers(0, 2**31), min_size=1, max_size=40))
+def test_a_scale_keeps_order_and_holds_its_values(values):
+    scale = Scale(values)
+    low, high = scale.limits
+    places, ticks = scale(sorted(values)), scale.ticks(6)[0]
+    assert (np.diff(places) >= 0).all()
+    assert ticks
+    assert all(low < place < high for place in [*places, *ticks])
+
+
+def test_a_loss_that_blew_up_sets_no_limit():
+    assert ceiling([2.3, 2.4, 2.5, 40, 1e9]) == 2.5
+    low, high = limits([band([(STEPS, loss)]) for loss in (4 - STEPS / 2, STEPS * 1e6)])
+    assert 1.5 < low < 2 and 3.5 < high < 4
+
+
+def test_a_band_is_the_quartiles_and_ends_with_its_first_seed():
+    lines = [(STEPS, np.full(4, float(seed))) for seed in range(5)]
+    lines[4][1][3] = np.nan
+    assert np.array(band(lines)).T.tolist() == [[step, 1, 2, 3] for step in (1, 2, 3)]
+    assert band([*lines, (STEPS[:2], STEPS[:2])]).steps.tolist() == [1, 2]
+
+
+@given(st.integers(1, 300), st.integers(1, 50))
+def test_block_means_cover_every_value_once(length, most):
+    weights = block_means(np.eye(length), most)
+    assert weights.shape == (length, min(length, most))
+    assert ((weights > 0).sum(1) == 1).all()
+    np.testing.assert_allclose(weights.sum(0), 1)
+
+
+def test_metrics_are_read_across_chunks_and_up_to_a_half_line(make_run, monkeypatch):
+    monkeypatch.setattr(records, "CHUNK_BYTES", 100)
+    path = make_run("run") / "metrics.jsonl"
+    path.write_bytes(path.read_bytes() + b'{"step":101,"lo')
+    steps, _, _, valid = read_metrics(path)
+    assert steps.tolist() == list(range(1, 101))
+    assert steps[~np.isnan(valid)].tolist() == [50, 100]
+
+
+def test_a_typed_value_is_never_rounded():
+    values = [0.99995, 1e-8, 0.0031622776, True, 100_000]
+    assert [setting(v, 4) for v in values] == ["0.99995", "1e-8", "0.003162", "true", "100000"]
+
+
+@given(st.text(), st.integers(10, 40))
+def test_a_label_is_one_short_line(text, most):
+    label = shorten(text, most)
+    assert columns(label) <= most
+    assert "\n" not in label
+
+
+def test_the_marks_are_the_studys_numbers(make_study):
+    rates = [0.001, 0.01, 0.1]
+    study = load_study(make_study([{"optim.lr": r} for r in rates], arms=["a", "new"], confirm=3))
+    drawn = pictures("study")
+
+    def has(name, x, y=None):
+        lines = [line.get_xydata().T for line in drawn[name].figure.axes[0].lines]
+        lines = [line for line in lines if line.shape[1] == len(x)]
+        return any(
+            np.allclose(xs, x)
+            if y is None
+            else np.allclose(xs, x, atol=0.02) and np.allclose(ys, y)
+            for xs, ys in lines
+        )
+
+    [row], (baseline, new) = study.comparison.differences, study.comparison.arms
+    assert has("differences", [row.low, row.high])
+    assert has("differences", np.subtract(new.values, baseline.values))
+    means = {(point.arm, point.point["optim.lr"]): point.valid_loss for point in study.points}
+    for arm in ("a", "new"):
+        assert has("loss-optim.lr", np.log10(rates), [means[arm, rate] for rate in rates])
+
+
+def test_no_text_overlaps_or_leaves_the_figure(make_study):
+    rates, names = np.logspace(-5, 0, 11).tolist(), ["gelu_tanh", "relu"]
+    grid = [{"optim.lr": lr, "model.activation": name} for lr in rates for name in names]
+    make_study(grid, seeds=2, arms=["the baseline with a long name", "another " * 20], confirm=3)
+    for picture in pictures("study").values():
+        figure, boxes = picture.figure, {}
+        renderer = FigureCanvasAgg(figure).get_renderer()
+        with style(), pytest.MonkeyPatch.context() as patch:
+            # Only the text that is drawn counts: an axis keeps spare tick labels.
+            patch.setattr(
+                Text, "draw", lambda t, r, to=boxes: to.update({t: t.get_window_extent(r)})
+            )
+            figure.draw(renderer)
+        shown = {text: box for text, box in boxes.items() if text.get_visible() and text.get_text()}
+        assert len(shown) > 5
+        for text, box in shown.items():
+            assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), text
+        for (one, box), (other, second) in itertools.combinations(shown.items(), 2):
+            assert not box.overlaps(second), (picture.name, one, other)
