@@ -39,11 +39,14 @@ def report(
     source = read(paths)
     target = destination(Path(out) if out else paths[0] if len(paths) == 1 else Path())
     folder = target.with_name("figures" if target.name == NAME else f"{target.stem}-figures")
+    with writing(folder):
+        earlier = [path for path in [*folder.glob("*.svg"), *folder.glob("*.pdf")] if is_ours(path)]
     with style():
         page = study_page(source) if isinstance(source, Study) else runs_page(source)
         pictures = [picture for section in page.sections for picture in section.pictures]
         files = {folder / f"{picture.name}.svg": picture.svg for picture in pictures}
-        if pdf:
+        # A paper may include the PDFs, so they are kept up to date once they have been asked for.
+        if pdf or any(path.suffix == ".pdf" for path in earlier):
             files |= {folder / f"{picture.name}.pdf": as_pdf(picture) for picture in pictures}
     files[target] = render(page, folder.name).encode(errors="backslashreplace")
     with writing(target.parent):
@@ -58,9 +61,8 @@ def report(
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, content)
         # A figure left from an earlier report would pass for one of this.
-        for path in [*folder.glob("*.svg"), *folder.glob("*.pdf")]:
-            if path not in files and is_ours(path):
-                path.unlink()
+        for path in set(earlier) - set(files):
+            path.unlink()
     return target
 
 

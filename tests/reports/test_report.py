@@ -244,7 +244,7 @@ def test_only_our_own_stale_figures_are_removed(make_study):
     assert Path("study/figures/curves.pdf").read_bytes().startswith(b"%PDF")
     Path("study/figures/mine.svg").write_text("mine")
     report(make_study([{}]))
-    assert figures("study") == ["curves.svg", "mine.svg"]
+    assert figures("study") == ["curves.pdf", "curves.svg", "mine.svg"]
 
 
 def test_a_pdf_that_lacks_letters_says_so(make_study, caplog):
