@@ -1,5 +1,7 @@
 """Who may send a request, and how large it may be."""
 
+import asyncio
+import contextlib
 import ipaddress
 import json
 import re
@@ -11,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MOST_BODY_BYTES = 8 * 2**20
+LINGER_SECONDS = 5
 TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES // 2**20} MiB; send less text"
 # The same for every run, so they tell a stranger nothing, and they let a user enter the token.
 PUBLIC = re.compile(r"/|/docs|/openapi\.json|/(page|swagger)/[\w.-]+")
@@ -30,6 +33,14 @@ def refusal(status: int, detail: str) -> Response:
     return Response(json.dumps({"detail": detail}), status, headers, "application/json")
 
 
+async def discard(receive: Receive) -> None:
+    """Let a refused client finish sending, or it sees a broken pipe in place of the reason."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(LINGER_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+
+
 class Guard:
     """ASGI middleware that refuses a request before its body is read."""
 
@@ -37,23 +48,30 @@ class Guard:
         self.app, self.token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, unread, refused = 0, True, False
 
         async def counted() -> Message:  # A chunked body does not state its length.
-            nonlocal received
+            nonlocal received, unread
             message = await receive()
             received += len(message.get("body", b""))
+            unread = message.get("more_body", False)
             if received > MOST_BODY_BYTES:
                 raise HTTPException(413, TOO_LARGE)
             return message
 
         async def labelled(message: Message) -> None:
+            nonlocal refused
             if message["type"] == "http.response.start":
+                refused = message["status"] >= 400
                 policy = DOCS_POLICY if scope["path"] == "/docs" else POLICY
                 headers = MutableHeaders(scope=message)
                 headers["Content-Security-Policy"] = policy
                 headers["X-Content-Type-Options"] = "nosniff"
                 headers["Cache-Control"] = "no-cache"
+            elif refused and unread:
+                await send({**message, "more_body": True})
+                await discard(receive)
+                message = {"type": "http.response.body"}
             await send(message)
 
         if scope["type"] == "http":

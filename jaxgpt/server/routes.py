@@ -121,6 +121,7 @@ def facts(run: Run) -> dict[str, Any]:
         "loss": run.train_loss,
         "valid_loss": run.valid_loss,
         "best_step": run.progress.best_step,
+        "train_seconds": run.progress.seconds,
         "mode": run.config.data.mode,
         "vocabulary": run.tokenizer.vocab_size,
         "parameters": run.parameters,

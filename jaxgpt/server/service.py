@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxgpt.errors import UserError
 from jaxgpt.runs.checkpoints import Checkpoints
 from jaxgpt.runs.configure import configure
-from jaxgpt.runs.directory import MANIFEST, RunDirectory
+from jaxgpt.runs.directory import FORMAT, MANIFEST, RunDirectory
 from jaxgpt.runs.files import LOCK, PARTIAL, own, sync, write_json, write_whole, writing
 from jaxgpt.runs.run import Run, load
 from jaxgpt.runs.train import train
@@ -68,15 +68,15 @@ class Service:
         return run
 
 
-def holds_loaded_text(directory: RunDirectory) -> bool:
-    return Path(directory.config().data.path) == directory.path / TEXT
-
-
 def open_run(path: Path) -> Run | None:
     """None for a directory that is new, or in which `begin` was cut short."""
     directory = RunDirectory(path)
-    blank = not directory.config_file.exists() or holds_loaded_text(directory)
-    return None if blank and not Checkpoints(directory.checkpoints).names() else load(path)
+    if directory.config_file.exists():
+        ours = Path(directory.config().data.path) == path / TEXT
+        blank = ours and not Checkpoints(directory.checkpoints).names()
+    else:
+        blank = all(file.name == MANIFEST for file in path.glob("[!.]*"))
+    return None if blank else load(path)
 
 
 def replaceable(run: Run | None) -> bool:
@@ -98,7 +98,8 @@ def begin(path: Path, text: str, preset: str | None) -> None:
     shutil.rmtree(stage, ignore_errors=True)
     try:
         stage.mkdir()
-        write_json(stage / MANIFEST, {})  # Without one, `train` takes the text for a stranger's.
+        # Without a manifest, `train` would take the text for a stranger's file.
+        write_json(stage / MANIFEST, {"format": FORMAT})
         write_whole(stage / TEXT, text.encode(errors="surrogatepass"))
         train(configure(stage / TEXT, preset=preset), stage, stop_at=0, quiet=True)
         move_in(RunDirectory(stage), RunDirectory(path))
@@ -111,11 +112,12 @@ def begin(path: Path, text: str, preset: str | None) -> None:
 def move_in(new: RunDirectory, old: RunDirectory) -> None:
     """Checkpoints leave first and arrive last: in between, the directory counts as new."""
     trash = new.path / PARTIAL
-    rest = set(new.path.iterdir()) - {new.path / MANIFEST, new.path / LOCK, new.checkpoints}
+    first = (new.path / MANIFEST, new.config_file)
+    rest = set(new.path.iterdir()) - {*first, new.path / LOCK, new.checkpoints}
     if old.checkpoints.exists():
         old.checkpoints.rename(trash)
     (old.path / "documents.npy").unlink(missing_ok=True)  # Running text has none to replace it.
-    for source in (new.path / MANIFEST, *rest, new.checkpoints):
+    for source in (*first, *rest, new.checkpoints):
         source.replace(old.path / source.name)
     sync(old.path)
     sync(old.path.parent)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxgpt
 from jaxgpt.data.tokenizers import ByteTokenizer, CharTokenizer, WordTokenizer
 from jaxgpt.model.attention import ATTENTIONS
+from jaxgpt.model.init import gpt_shapes
 from jaxgpt.runs.inspection import label, token_texts
 from jaxgpt.training.loop import Progress
 
@@ -18,8 +19,11 @@ LETTERS = CharTokenizer([*"abcdefghijklmnopqrstuvwxyz", "\n"])
 
 
 def fresh(**model):
-    config = jaxgpt.preset("microgpt", model={"init_std": 0.3} | model)
-    params = jaxgpt.gpt_init(jax.random.key(0), config.model)
+    config = jaxgpt.preset("microgpt", model=model)
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda leaf: np.float32(rng.normal(0, 0.3, leaf.shape)), gpt_shapes(config.model)
+    )
     return jaxgpt.Run(Path(), config, LETTERS, params, Progress())
 
 
@@ -57,7 +61,8 @@ def test_it_agrees_with_the_forward_pass(model):
     run = fresh(**model)
     seen = jaxgpt.inspect(run, "emma")
     assert seen.tokens == [*"\nemma"]
-    logs = np.asarray(jax.nn.log_softmax(jaxgpt.gpt_apply(run.params, seen.ids, run.config.model)))
+    apply = jax.jit(jaxgpt.gpt_apply, static_argnums=2)
+    logs = np.asarray(jax.nn.log_softmax(apply(run.params, seen.ids, run.config.model)))
     np.testing.assert_allclose(seen.probabilities, np.exp(logs), atol=1e-4)
     np.testing.assert_allclose(seen.loss, [np.nan, *-logs[range(4), seen.ids[1:]]], atol=1e-3)
     assert seen.attention.shape == (run.config.model.layers, 4, 5, 5)

@@ -3,6 +3,7 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import chex
@@ -24,6 +25,14 @@ def test_acknowledged_steps_survive_a_kill(launch, names):
     served = jaxgpt.load("run")
     unbroken = jaxgpt.train(served.config, "unbroken")
     chex.assert_trees_all_equal(served.params, unbroken.params)
+
+
+def test_a_client_that_sends_too_much_hears_why(launch):
+    _, client = launch()
+    connection = HTTPConnection(client.base_url.host, client.base_url.port, timeout=60)
+    connection.request("POST", "/load", bytes(50_000_000), {"Connection": "close"})
+    with connection.getresponse() as response:
+        assert response.status == 413 and b"8 MiB" in response.read()
 
 
 def test_ctrl_c_saves_a_long_request_and_stops(launch):

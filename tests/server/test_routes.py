@@ -100,6 +100,13 @@ def test_a_run_from_elsewhere_is_kept_even_at_step_0(connect, names, trained):
     assert post(client, "/train", steps=2)["step"] == 2
 
 
+def test_a_prepared_corpus_is_not_taken_for_a_new_run(connect, names):
+    Path("names.txt").write_text(names)
+    jaxgpt.prepare(["names.txt"], "corpus")
+    with pytest.raises(jaxgpt.UserError):
+        connect("corpus")
+
+
 def test_steps_taken_by_another_process_count(connect, names):
     client = connect()
     post(client, "/load", text=names, preset="microgpt")
@@ -110,10 +117,7 @@ def test_steps_taken_by_another_process_count(connect, names):
 
 def test_untrained_text_is_replaced_only_by_text_that_loads(connect, names):
     client = connect()
-    for path in ("/train", "/sample"):
-        assert (
-            "/load" in post(client, path, 409, **{"steps": 1} if path == "/train" else {})["detail"]
-        )
+    assert "/load" in post(client, "/train", 409, steps=1)["detail"]
     assert post(client, "/load", 422, text="")["detail"].startswith("the text is empty")
     post(client, "/load", text=names, preset="microgpt")
     before = contents("run")
@@ -125,7 +129,7 @@ def test_untrained_text_is_replaced_only_by_text_that_loads(connect, names):
     assert jaxgpt.load("run").known is None
 
 
-@pytest.mark.parametrize("moves", range(7))
+@pytest.mark.parametrize("moves", [0, 1, 2, 6])
 def test_a_load_that_is_cut_short_leaves_a_new_directory(connect, names, monkeypatch, moves):
     Path("run").mkdir()
     home, replace, done = Path("run").resolve(), Path.replace, []

@@ -3,7 +3,7 @@ import { drawCurve } from "./curve.js";
 import { forgetSamples, showSamples } from "./samples.js";
 
 // Training goes in requests of about this length, so that Stop and samples keep up with it.
-const REQUEST_MS = 2000;
+const REQUEST_SECONDS = 3;
 const FIRST_STEPS = 10;
 const MOST_STEPS = 100000;
 const REDRAW_MS = 250;
@@ -76,15 +76,11 @@ async function follow() {
 
 async function train() {
   const until = Math.min(run.steps, run.step + (numberIn("steps") ?? Infinity));
-  let { step, status } = run;
-  let steps = FIRST_STEPS;
+  let now = run;
   follow().catch(complain);
-  while (doing === "training" && step < until && status === "stopped") {
-    const began = performance.now();
-    ({ step, status } = await call("/train", { steps: Math.min(steps, until - step) }));
-    // Never fewer: a slow answer is mostly compiling or saving, which fewer steps do not shorten.
-    const growth = Math.max(1, REQUEST_MS / (performance.now() - began));
-    steps = Math.min(MOST_STEPS, Math.round(steps * growth));
+  while (doing === "training" && now.step < until && now.status === "stopped") {
+    const fit = now.train_seconds ? (REQUEST_SECONDS * now.step) / now.train_seconds : FIRST_STEPS;
+    now = await call("/train", { steps: Math.min(Math.ceil(fit), until - now.step, MOST_STEPS) });
   }
   await refresh();
 }
