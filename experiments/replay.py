@@ -47,7 +47,7 @@ class Xorshift:
 
 
 Generator = random.Random | Xorshift
-GENERATORS = {"microgpt": random.Random, "motoko": Xorshift}
+GENERATORS: dict[str, type[Generator]] = {"microgpt": random.Random, "motoko": Xorshift}
 
 
 class Replay(NamedTuple):

@@ -1,6 +1,8 @@
 """A flag for each config key, made from the schema."""
 
 import argparse
+import contextlib
+import difflib
 import functools
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -8,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from jaxgpt.config import KEYS
-from jaxgpt.errors import UserError, unknown
+from jaxgpt.errors import UserError
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,19 +23,23 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, rest = super().parse_known_args(args, namespace)
         if rest and rest[0].startswith("--"):
-            raise unknown("option", rest[0].partition("=")[0], self._option_string_actions)
+            flag = rest[0].partition("=")[0]
+            listed = [name for action in self._actions for name in action.option_strings]
+            in_section = [name for name in listed if name.endswith("." + flag[2:])]
+            if likely := in_section or difflib.get_close_matches(flag, listed, n=1, cutoff=0.75):
+                raise UserError(f"unknown option {flag}; did you mean {' or '.join(likely)}?")
+            self.error(f"unknown option {flag}")
         return parsed, rest
 
 
 def parse_value(key: str, text: str) -> Any:
     """Text that does not fit the key's type is left for the config's own check to explain."""
-    try:
+    with contextlib.suppress(msgspec.ValidationError, UnicodeError):
         return msgspec.convert(text, KEYS[key], strict=False)
-    except msgspec.ValidationError:
-        try:
-            return msgspec.convert(text, int | float, strict=False)
-        except msgspec.ValidationError:
-            return text
+    for number in (int, float):  # Unlike msgspec, these read .5 and 10_000.
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return text
 
 
 def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], short: bool = False) -> None:
@@ -54,7 +60,8 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], short: bo
             help=schema["description"],
             **({"nargs": "?", "const": True} if switch else {}),  # type: ignore[arg-type]
         )
-        del action.option_strings[1:]  # The key's own spelling works too, but is not listed.
+        # The key's own spelling works too, but is not listed.
+        action.option_strings = action.option_strings[:1]
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

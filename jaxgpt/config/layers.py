@@ -40,10 +40,14 @@ def override(config: Config, settings: Settings | None = None, **more: Any) -> C
     tree = msgspec.to_builtins(config)
     for key, value in (flatten(settings or {}) | flatten(more)).items():
         if key not in KEYS:
-            raise unknown("setting", key, KEYS)
+            in_section = [known for known in KEYS if known.endswith(f".{key}")]
+            raise unknown("setting", key, in_section or KEYS)
         section, _, name = key.rpartition(".")
         # Values from np.logspace and the like count as plain numbers.
         value = value.tolist() if hasattr(value, "tolist") else value
+        # Python hands over command-line bytes that it cannot decode as lone surrogates.
+        if isinstance(value, str) and value.encode(errors="replace").decode() != value:
+            raise UserError(f"{key} {value!r} is not valid text; give it in UTF-8 (PYTHONUTF8=1)")
         try:
             (tree[section] if section else tree)[name] = msgspec.convert(value, KEYS[key])
         except msgspec.ValidationError as error:
@@ -79,13 +83,14 @@ def is_url(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
-def anchor_paths(settings: Settings, folder: Path) -> dict[str, Any]:
+def anchor_paths(settings: Settings | Config, folder: Path) -> dict[str, Any]:
     """Flat settings whose file names are absolute, taking relative ones from `folder`."""
     flat = flatten(settings)
     for key, suffix in (("data.path", ""), ("data.tokenizer", ".json")):
         value = flat.get(key)
         if value and isinstance(value, str) and value.endswith(suffix) and not is_url(value):
-            flat[key] = str((folder / Path(value).expanduser()).resolve())
+            # Path.expanduser raises on a name such as ~notes.txt.
+            flat[key] = os.path.realpath(folder / os.path.expanduser(value))  # noqa: PTH111
     return flat
 
 

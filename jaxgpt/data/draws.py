@@ -23,4 +23,4 @@ def random_bits(seed: int, purpose: str, index: NDArray) -> NDArray[np.uint64]:
 
 def random_uniform(seed: int, purpose: str, index: NDArray) -> NDArray[np.float32]:
     """A number in [0, 1) for each index."""
-    return (random_bits(seed, purpose, index) >> np.uint64(40)).astype(np.float32) / 2**24
+    return ((random_bits(seed, purpose, index) >> np.uint64(40)) / 2**24).astype(np.float32)

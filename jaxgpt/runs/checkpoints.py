@@ -1,10 +1,12 @@
 """orbax checkpoints, made durable and checked: orbax alone loads most flipped bits silently."""
 
+import contextlib
 import hashlib
-import json
 import logging
+import os
+import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +22,42 @@ from jaxgpt.training.loop import Progress, Trainer
 log = logging.getLogger("jaxgpt")
 
 CHECKSUMS = "checksums.json"
+# What an array's folders and small files take on a disk.
+FILE_OVERHEAD = 2**15
+NAME = re.compile(r"\d{10}(-diverged)?")
 
-# orbax warns on every save that it has no OCDBT files to merge.
-logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in str(record.msg))
+
+class Damaged(Exception):
+    """A checkpoint's files are not as they were written."""
 
 
-def context() -> ocp.Context:
+@contextlib.contextmanager
+def context() -> Iterator[None]:
     options = ocp.Context()
     # With OCDBT, a checkpoint under a path with brackets saves and then cannot be loaded.
     options.array.saving.use_ocdbt = False
     options.array.saving.use_compression = False  # Weights hardly compress.
     options.pytree.loading.partial_load = True
-    return options
+
+    # orbax warns that OCDBT files are missing, and logs a traceback for each error that it raises.
+    def silence(record: logging.LogRecord) -> bool:
+        return False
+
+    logging.getLogger("absl").addFilter(silence)
+    try:
+        with options:
+            yield
+    finally:
+        logging.getLogger("absl").removeFilter(silence)
 
 
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path, names: Iterable[str]) -> bytes:
+    return msgspec.json.encode({name: digest(folder / name) for name in names})
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -50,13 +71,16 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
+        # orbax's storage layer spells every path in UTF-8, whatever the locale.
+        if os.fsencode(self.folder) != str(self.folder).encode(errors="replace"):
+            raise UserError(f"the path {folder} is not UTF-8; rename it, or set PYTHONUTF8=1")
         self.latest: Path | None = None
         """The last one known to be whole."""
 
     def names(self) -> list[Path]:
         """Newest first."""
         found = self.folder.iterdir() if self.folder.is_dir() else []
-        return sorted((path for path in found if path.name[0].isdigit()), reverse=True)
+        return sorted((path for path in found if NAME.fullmatch(path.name)), reverse=True)
 
     def save(self, arrays: dict[str, Any], progress: list[Progress]) -> None:
         stopped = all(member.diverged_at is not None for member in progress)
@@ -70,8 +94,8 @@ class Checkpoints:
             write_arrays(partial / "arrays", named(arrays))
             (partial / "progress.json").write_bytes(msgspec.json.encode(progress))
             files = [path for path in partial.rglob("*") if path.is_file()]
-            sums = {path.relative_to(partial).as_posix(): digest(path) for path in files}
-            (partial / CHECKSUMS).write_text(json.dumps(sums, separators=(",", ":")))
+            names = sorted(path.relative_to(partial).as_posix() for path in files)
+            (partial / CHECKSUMS).write_bytes(checksums(partial, names))
             for path in [*partial.rglob("*"), partial]:
                 sync(path)
             self.remove(final)  # Only a damaged one can be in the way.
@@ -95,22 +119,18 @@ class Checkpoints:
         names = self.names()
         for path in names:
             try:
-                sums = json.loads((path / CHECKSUMS).read_bytes())
-                if any(digest(path / name) != sums[name] for name in sums):
-                    raise ValueError("a checksum differs")
-                progress = msgspec.json.decode(
-                    (path / "progress.json").read_bytes(), type=list[Progress]
-                )
-                arrays = read_arrays(path / "arrays", wanted(progress))
-            except (OSError, ValueError) as error:
-                if not path.exists():  # A trainer has just replaced it.
-                    return self.load(wanted)
-                if isinstance(error, UserError):
-                    raise
-                log.warning("Checkpoint %s is damaged (%s); trying the one before.", path, error)
-                continue
+                found = read_checkpoint(path, wanted)
+            except Exception as error:  # orbax has many ways to say that a file is gone.
+                if os.path.lexists(path):
+                    if not isinstance(error, Damaged):
+                        raise
+                    log.warning("Checkpoint %s is damaged (%s), so it is skipped.", path, error)
+                    continue
+            # A trainer may have replaced it meanwhile, and arrays that vanish are read as zeros.
+            if not os.path.lexists(path):
+                return self.load(wanted)
             self.latest = path
-            return arrays, progress
+            return found
         if names:
             raise UserError(
                 f"every checkpoint in {self.folder} is damaged; restore one from a copy"
@@ -125,12 +145,31 @@ class Checkpoints:
         return bool(found)
 
 
+def read_checkpoint(
+    path: Path, wanted: Callable[[list[Progress]], Any]
+) -> tuple[Any, list[Progress]]:
+    try:
+        stored = (path / CHECKSUMS).read_bytes()
+        # Comparing the bytes also shows damage to the list itself.
+        if checksums(path, msgspec.json.decode(stored, type=dict[str, str])) != stored:
+            raise ValueError("a checksum differs")
+        progress = msgspec.json.decode((path / "progress.json").read_bytes(), type=list[Progress])
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise Damaged(error) from None
+    return read_arrays(path / "arrays", wanted(progress)), progress
+
+
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    # When the disk fills midway, orbax prints a traceback for each write that is under way.
+    needed = sum(array.nbytes + FILE_OVERHEAD for array in arrays.values())
+    disk = shutil.disk_usage(path.parent)
+    if disk.total and disk.free < needed:  # Some network drives report no size.
+        raise OSError(f"No space left for a checkpoint of {needed / 1e6:,.1f} MB")
     try:
         with context():
             ocp.save(path, jax.device_get(arrays))
     except ValueError as error:  # How tensorstore reports a full disk.
-        raise OSError(str(error).split(" [")[0]) from None
+        raise OSError(re.sub(r" \[\w+='.*", "", str(error)).rpartition(": ")[2]) from None
 
 
 def read_arrays(path: Path, shapes: Any) -> Any:

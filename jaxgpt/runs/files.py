@@ -73,12 +73,23 @@ def writing(directory: Path) -> Iterator[None]:
         ) from None
 
 
+def is_marker(path: Path) -> bool:
+    """Other programs write files such as manifest.json too. Ours state a format number."""
+    try:
+        return path.is_file() and (path.suffix != ".json" or read_json(path)["format"] >= 1)
+    except (KeyError, TypeError):
+        return False
+
+
 @contextlib.contextmanager
 def own(directory: Path, marker: str, kind: str) -> Iterator[None]:
     """Hold a directory that is new, empty, or ours, which the file `marker` shows."""
     with writing(directory):
+        if directory.is_file():
+            raise UserError(f"{directory} is a file; name a folder with --out")
         names = [path.name for path in directory.iterdir()] if directory.exists() else []
-        if marker not in names and any(n != LOCK and not n.endswith(PARTIAL) for n in names):
+        used = any(name != LOCK and not name.endswith(PARTIAL) for name in names)
+        if used and not is_marker(directory / marker):
             raise UserError(
                 f"{directory} holds other files and is not a {kind}; choose another --out"
             )
