@@ -40,8 +40,7 @@ def override(config: Config, settings: Settings | None = None, **more: Any) -> C
     tree = msgspec.to_builtins(config)
     for key, value in (flatten(settings or {}) | flatten(more)).items():
         if key not in KEYS:
-            in_section = [known for known in KEYS if known.endswith(f".{key}")]
-            raise unknown("setting", key, in_section or KEYS)
+            raise unknown("setting", key, _related(key))
         section, _, name = key.rpartition(".")
         # Values from np.logspace and the like count as plain numbers.
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -56,6 +55,13 @@ def override(config: Config, settings: Settings | None = None, **more: Any) -> C
         return msgspec.convert(tree, Config)
     except msgspec.ValidationError as error:
         raise UserError(str(error.__cause__ or error)) from None
+
+
+def _related(key: str) -> list[str]:
+    """The keys to offer for an unknown one: those of its name, else of its section, else all."""
+    section, name = key.partition(".")[0], key.rpartition(".")[2]
+    namesakes = [known for known in KEYS if known.rpartition(".")[2] == name]
+    return namesakes or [known for known in KEYS if known.startswith(f"{section}.")] or list(KEYS)
 
 
 def _expected(key: str, error: Exception) -> str:
