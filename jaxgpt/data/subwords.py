@@ -19,6 +19,8 @@ END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "
 ANCHOR = "a"
 # The library needs about a hundred bytes of memory for each character that it is given.
 BATCH_CHARACTERS = 2**18 * min(os.cpu_count() or 1, 16)
+# Learning needs about 130 bytes for each byte of the distinct words. In Chinese that is all text.
+DISTINCT_BYTES = 5 * 2**20
 
 
 class Passage(NamedTuple):
@@ -126,11 +128,25 @@ class BpeTokenizer(SubwordTokenizer):
             initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        engine.train_from_iterator((part for text in texts for part in passages([text])), trainer)
+        parts = [part for text in texts for part in passages([text])]
+        while len(parts) > 1 and too_varied(parts):
+            parts = parts[::2]
+        engine.train_from_iterator(parts, trainer)
         return cls(engine.to_str())
 
     def tidy(self, text: str) -> str:
         return tidy(text)
+
+
+def too_varied(texts: Iterable[str]) -> bool:
+    seen: set[str] = set()
+    size = 0
+    for text in texts:
+        new = set(text.split()) - seen
+        seen |= new
+        if (size := size + len("".join(new).encode())) > DISTINCT_BYTES:
+            return True
+    return False
 
 
 def in_documents(blocks: Iterable[str]) -> Iterator[Passage]:

@@ -7,7 +7,7 @@ from jaxgpt.config import Data
 from jaxgpt.data.reading import END
 from jaxgpt.data.tokenizers import Tokenizer, fit_tokenizer
 
-# BPE learns from at most this much, since its memory grows with the distinct words.
+# The most text that is kept for BPE to learn from.
 SAMPLE_BYTES = 2**25
 
 

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 import jaxgpt
 from jaxgpt.config import Data
-from jaxgpt.data import reading
+from jaxgpt.data import reading, subwords
 from jaxgpt.data.dataset import load_dataset, tokenize
 from jaxgpt.data.reading import END, passages, tidy
 from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
@@ -119,6 +119,13 @@ def test_bpe_learns_from_the_training_part_alone(mode):
     assert tokenizer.definition == BpeTokenizer.fit(training, 400).definition
     assert tokenizer.definition != BpeTokenizer.fit(words, 400).definition
     assert 257 < tokenizer.vocab_size <= 400
+
+
+def test_bpe_learns_from_less_when_few_words_repeat(monkeypatch):
+    monkeypatch.setattr(subwords, "DISTINCT_BYTES", 6)
+    thinned = BpeTokenizer.fit(["ab ab", "cd cd", "ef ef", "gh gh"], 300)
+    assert [len(thinned.encode(word)) for word in ("ab", "cd", "ef", "gh")] == [1, 2, 1, 2]
+    assert len(BpeTokenizer.fit(["ab ab", "cd cd"] * 9, 300).encode("cd")) == 1
 
 
 def test_only_imported_tokenizers_get_the_text_as_it_is():
