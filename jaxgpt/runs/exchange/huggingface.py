@@ -1,6 +1,9 @@
 """A GPT-2 as transformers keeps it: a folder, here or on the Hugging Face Hub."""
 
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from jaxgpt.config import override
 from jaxgpt.data.subwords import END_OF_TEXT, SubwordTokenizer
@@ -17,13 +20,20 @@ WEIGHTS, SHARDS = "model.safetensors", "model-*-of-*.safetensors"
 TOKENIZER, VOCAB, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 
 
+class Bar(tqdm):
+    """Shown only on a terminal, and gone afterwards."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": None, "leave": False})
+
+
 def fetch(source: str, names: list[str]) -> Path:
     """A folder that holds those of `names` that the model has."""
     if (folder := Path(source).expanduser()).is_dir():
         return folder
     hub = require("huggingface_hub", "models")
     try:
-        return Path(hub.snapshot_download(source, allow_patterns=names))
+        return Path(hub.snapshot_download(source, allow_patterns=names, tqdm_class=Bar))
     except Exception as error:  # Those of the network have no common base.
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise UserError(
