@@ -121,14 +121,12 @@ class Checkpoints:
             try:
                 found = read_checkpoint(path, wanted)
             except Exception as error:  # orbax has many ways to say that a file is gone.
-                if os.path.lexists(path):
-                    if not isinstance(error, Damaged):
-                        raise
-                    log.warning("Checkpoint %s is damaged (%s), so it is skipped.", path, error)
-                    continue
-            # A trainer may have replaced it meanwhile, and arrays that vanish are read as zeros.
-            if not os.path.lexists(path):
-                return self.load(wanted)
+                if not os.path.lexists(path):  # A trainer has just replaced it.
+                    return self.load(wanted)
+                if not isinstance(error, Damaged):
+                    raise
+                log.warning("Checkpoint %s is damaged (%s), so it is skipped.", path, error)
+                continue
             self.latest = path
             return found
         if names:
