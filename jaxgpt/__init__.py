@@ -28,7 +28,7 @@ _MODULES = {
     "runs.run": "Run load",
     "runs.train": "train",
     "sampling.generate": "generate",
-    "sampling.text": "sample_text",
+    "sampling.text": "novelty sample_text",
     "server.app": "serve",
     "studies.compare": "preview_compare",
     "studies.extract": "extract",

@@ -21,6 +21,7 @@ COMMANDS = {
     for group in (runs, studies, reports, inspection, corpus, exchange, server)
     for name, command in group.COMMANDS.items()
 }
+WITHOUT_JAX = ("report", "prepare")
 
 
 class Notes(logging.Handler):
@@ -49,7 +50,8 @@ def main(arguments: Sequence[str]) -> int:
     """Run one command, and give its exit status."""
     try:
         args = build_parser().parse_args(arguments or ["--help"])
-        jaxgpt.enable_cache()
+        if args.command not in WITHOUT_JAX:
+            jaxgpt.enable_cache()
         hosts.join(args)
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)

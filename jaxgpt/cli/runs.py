@@ -6,6 +6,7 @@ from typing import Any
 
 import jaxgpt
 from jaxgpt.cli.flags import add_settings, given_settings
+from jaxgpt.cli.hosts import add_host_flags
 from jaxgpt.cli.output import Output, listing, number
 from jaxgpt.config import KEYS, PRESETS, Config, override
 from jaxgpt.errors import UserError
@@ -15,13 +16,15 @@ log = logging.getLogger("jaxgpt")
 
 def train_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [FILE] [options]"
-    parser.add_argument("file", nargs="?", help="a text file or URL; else the bundled names")
+    parser.add_argument("file", nargs="?", help="a text file, URL or prepared folder; else names")
     parser.add_argument("--preset", help=f"one of {', '.join(PRESETS)}; else chosen for the file")
     parser.add_argument("--config", metavar="FILE", help="TOML settings, on top of the preset")
     parser.add_argument("--out", metavar="DIR", help="the run directory; the same one resumes")
     parser.add_argument("--init", metavar="RUN", help="fine-tune this run's model")
     parser.add_argument("--stop-at", type=int, metavar="STEP", help="save and stop at this step")
+    parser.add_argument("--profile", action="store_true", help="trace the first steps into the run")
     add_settings(parser, KEYS)
+    add_host_flags(parser)
 
 
 def train(args: Namespace) -> Output:
@@ -32,7 +35,7 @@ def train(args: Namespace) -> Output:
     config = jaxgpt.configure(
         args.file, settings, preset=args.preset, config_file=args.config, init=args.init
     )
-    run = jaxgpt.train(config, args.out, init=args.init, stop_at=args.stop_at)
+    run = jaxgpt.train(config, args.out, init=args.init, stop_at=args.stop_at, profile=args.profile)
     samples = [] if run.status == "diverged" else run.sample()
     progress = run.progress
     fields = {
@@ -47,8 +50,9 @@ def train(args: Namespace) -> Output:
         "tokens": progress.tokens,
         "train_seconds": progress.seconds,
         "tokens_per_second": run.tokens_per_second,
+        "utilisation": progress.utilisation,
         "samples": [sample.text for sample in samples],
-        **novelty(samples),
+        **jaxgpt.novelty(samples),
     }
     kept = f" (the best, at step {progress.best_step})" if progress.best_step else ""
     summary = {
@@ -59,6 +63,8 @@ def train(args: Namespace) -> Output:
         "valid loss": number(run.valid_loss) + kept,
         "tokens/s": number(run.tokens_per_second, ",.0f"),
     }
+    if progress.utilisation:
+        summary["utilisation"] = f"{progress.utilisation:.0%}"
     text = "\n\n".join(filter(None, [show(samples, run.config), tally(samples), listing(summary)]))
     if run.status != "diverged":
         return Output(fields, text)
@@ -85,18 +91,11 @@ def sample(args: Namespace) -> Output:
     if not args.json and (note := tally(samples)):
         log.info(note)
     text = "" if args.json else show(samples, override(run.config, settings))
-    return Output({"samples": samples, **novelty(samples)}, text)
-
-
-def novelty(samples: list[Any]) -> dict[str, int]:
-    if not samples or samples[0].new is None:
-        return {}
-    new = sum(sample.new for sample in samples)
-    return {"new": new, "in_training_data": len(samples) - new}
+    return Output({"samples": samples, **jaxgpt.novelty(samples)}, text)
 
 
 def tally(samples: list[Any]) -> str:
-    counts = novelty(samples)
+    counts = jaxgpt.novelty(samples)
     return "{new} new, {in_training_data} in the training data".format(**counts) if counts else ""
 
 

@@ -11,6 +11,8 @@ from jaxgpt.data.dataset import Dataset, Split
 from jaxgpt.data.draws import random_bits
 from jaxgpt.data.packing import Batch, Rows, pack
 
+PORTION_TOKENS = 2**20
+
 
 @functools.lru_cache(maxsize=64)
 def shuffled(seed: int, count: int, first_epoch: int, last_epoch: int) -> NDArray:
@@ -88,3 +90,13 @@ def every_token(split: Split, context: int) -> Batch:
     share = split.boundaries is not None
     width = row_width(split, context)
     return pack(split.tokens, edges[None, :-1], np.diff(edges)[None], width, share).batch
+
+
+def portions(split: Split, context: int) -> Iterator[Split]:
+    """Parts with the windows of the whole, so that a vast stream is never laid out at once."""
+    if split.boundaries is not None:
+        yield split
+        return
+    size = -(-PORTION_TOKENS // context) * context
+    for first in range(0, split.targets, size):
+        yield split._replace(tokens=split.tokens[first : first + size + 1])

@@ -35,8 +35,10 @@ class Split(NamedTuple):
     def targets(self) -> int:
         return max(len(self.tokens) - 1, 0)
 
-    def bits_per_byte(self, loss: float) -> float:
-        """From nats per token."""
+    def bits_per_byte(self, loss: float | None) -> float | None:
+        """From nats per token. Bare ids, which stand for no text, have none."""
+        if loss is None or math.isnan(self.bytes):
+            return None
         return loss * self.targets / self.bytes / math.log(2)
 
 

@@ -1,8 +1,10 @@
 """`sweep` and `compare` as users call them: the study, then its report."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.errors import UserError
 from jaxgpt.studies.results import Study
 from jaxgpt.studies.sweep import Source, run_sweep
 from jaxgpt.training import hosts
@@ -42,5 +44,8 @@ def reported(study: Study, wanted: bool) -> Study:
     if wanted and hosts.is_leader():
         from jaxgpt.reports.report import report
 
-        report(study.path)
+        try:
+            report(study.path)
+        except UserError as error:  # The results are safe, and must still reach the user.
+            logging.getLogger("jaxgpt").warning("No report was written: %s", error)
     return study

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ CHECKSUMS = "checksums.json"
 # What an array's folders and small files take on a disk.
 FILE_OVERHEAD = 2**15
 NAME = re.compile(r"\d{10}(-diverged)?")
+# orbax numbers its operations globally, and saves from two threads trip over each other.
+ONE_AT_A_TIME = threading.Lock()
 
 
 class Damaged(Exception):
@@ -38,17 +41,20 @@ def context() -> Iterator[None]:
     options.array.saving.use_ocdbt = False
     options.array.saving.use_compression = False  # Weights hardly compress.
     options.pytree.loading.partial_load = True
+    # Each process reads and writes whole arrays by itself, so none waits for the others.
+    options.multiprocessing.primary_host = jax.process_index()
+    options.multiprocessing.active_processes = {jax.process_index()}
 
     # orbax warns that OCDBT files are missing, and logs a traceback for each error that it raises.
     def silence(record: logging.LogRecord) -> bool:
         return False
 
-    logging.getLogger("absl").addFilter(silence)
-    try:
-        with options:
+    with ONE_AT_A_TIME, options:
+        logging.getLogger("absl").addFilter(silence)
+        try:
             yield
-    finally:
-        logging.getLogger("absl").removeFilter(silence)
+        finally:
+            logging.getLogger("absl").removeFilter(silence)
 
 
 def digest(path: Path) -> str:

@@ -7,6 +7,7 @@ from jaxgpt.config import Config, Settings, anchor_paths, override, read_setting
 from jaxgpt.config import preset as named_preset
 from jaxgpt.data.corpus import corpus_settings, is_folder
 from jaxgpt.data.reading import documents, read_text, tidy
+from jaxgpt.errors import UserError
 
 log = logging.getLogger("jaxgpt")
 
@@ -33,6 +34,8 @@ def configure(
     """
     changes = read_settings(Path(config_file)) if config_file else {}
     changes |= anchor_paths(settings or {}, Path.cwd())
+    if file == "":  # Most likely a shell variable that is not set.
+        raise UserError("the file name is empty; name a file, or none for the bundled names")
     if file is not None:
         changes |= anchor_paths({"data.path": file}, Path.cwd())
     if isinstance(path := changes.get("data.path"), str) and is_folder(path):

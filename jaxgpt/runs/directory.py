@@ -1,8 +1,10 @@
 """The files of a run, other than its checkpoints."""
 
+import contextlib
 import importlib.metadata
 import io
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,15 @@ from numpy.typing import NDArray
 from jaxgpt.config import Config, flatten, override, read_settings
 from jaxgpt.data.tokenizers import Tokenizer, restore_tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import read_json, sync, write_json, write_whole
+from jaxgpt.runs.files import FORMAT, STAMP, read_json, sync, write_json, write_whole
 from jaxgpt.training.loop import Stretch
 
-FORMAT = 1
 MANIFEST = "manifest.json"
-# Settings that leave the model as it is. The data's hash stands in for its name and encoding.
-INCIDENTAL = ("sample.", "data.path", "data.encoding", "data.tokenizer", "train.save_every")
+# Settings that change a model by rounding at most. The data's hash stands in for its name.
+INCIDENTAL = (
+    *("sample.", "data.path", "data.encoding", "data.tokenizer"),
+    *("train.save_every", "train.devices", "train.sharding", "train.remat"),
+)
 
 
 def essentials(config: Config) -> dict[str, Any]:
@@ -36,13 +40,25 @@ def environment() -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def damage_named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, EOFError) as error:
+        raise UserError(f"{path} is damaged ({error!r}); restore it from a copy") from None
+
+
 def read_manifest(path: Path, kind: str) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path.parent} is not a {kind}: it has no {path.name}; check the path")
     manifest = read_json(path)
-    if manifest.get("format") != FORMAT:
+    with damage_named(path):
+        version = manifest["format"]
+    if version != FORMAT:
         raise UserError(
-            f"{path.parent} has format {manifest.get('format')} and this jaxgpt reads format "
+            f"{path.parent} has format {version} and this jaxgpt reads format "
             f"{FORMAT}; upgrade jaxgpt"
         )
     return manifest
@@ -59,7 +75,7 @@ class RunDirectory:
         self, config: Config, tokenizer: Tokenizer, known: NDArray | None, origin: dict[str, Any]
     ) -> None:
         """The manifest comes first, to claim the folder, and the config last, to complete it."""
-        write_json(self.path / MANIFEST, {"format": FORMAT, **origin, **environment()})
+        write_json(self.path / MANIFEST, {**STAMP, **origin, **environment()})
         write_json(self.path / "vocabulary.json", tokenizer.describe())
         if known is not None:
             np.save(buffer := io.BytesIO(), known)
@@ -80,11 +96,12 @@ class RunDirectory:
         return override(Config(), read_settings(self.config_file))
 
     def tokenizer(self) -> Tokenizer:
-        return restore_tokenizer(read_json(self.path / "vocabulary.json"))
+        with damage_named(path := self.path / "vocabulary.json"):
+            return restore_tokenizer(read_json(path))
 
     def known(self) -> NDArray | None:
-        path = self.path / "documents.npy"
-        return np.load(path, allow_pickle=False) if path.exists() else None
+        with damage_named(path := self.path / "documents.npy"):
+            return np.load(path, allow_pickle=False) if path.exists() else None
 
     def metrics(self) -> list[dict[str, Any]]:
         text = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""

@@ -13,6 +13,9 @@ import filelock
 
 from jaxgpt.errors import UserError
 
+FORMAT = 1
+STAMP = {"program": "jaxgpt", "format": FORMAT}
+"""What the file that marks a directory as ours begins with."""
 LOCK = ".lock"
 PARTIAL = ".partial"
 
@@ -74,10 +77,10 @@ def writing(directory: Path) -> Iterator[None]:
 
 
 def is_marker(path: Path) -> bool:
-    """Other programs write files such as manifest.json too. Ours state a format number."""
+    """Other programs write a manifest.json too."""
     try:
-        return path.is_file() and (path.suffix != ".json" or read_json(path)["format"] >= 1)
-    except (KeyError, TypeError):
+        return json.loads(path.read_bytes())["program"] == STAMP["program"]
+    except (OSError, ValueError, LookupError, TypeError):
         return False
 
 

@@ -1,7 +1,6 @@
 """A trained model, loaded from its directory."""
 
 import functools
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -108,7 +107,7 @@ class Run:
         if not part.targets:
             return Evaluation(None, None, 0)
         loss = float(Evaluator(part, self.config.model)(self.params))
-        return Evaluation(loss, loss * part.targets / part.bytes / math.log(2), part.targets)
+        return Evaluation(loss, part.bits_per_byte(loss), part.targets)
 
     def own_split(self, name: str) -> Split:
         if name not in SPLITS:

@@ -1,17 +1,19 @@
 """Training a run in its directory, from the start or from where it stopped."""
 
+import contextlib
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+import jax
 
 from jaxgpt.config import Config, anchor_paths, flatten, override
 from jaxgpt.data.dataset import Dataset, load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.specs import Params
+from jaxgpt.plugins import plugin_digest
+from jaxgpt.runs.advance import advance
 from jaxgpt.runs.checkpoints import Checkpoints
 from jaxgpt.runs.configure import configure
 from jaxgpt.runs.directory import MANIFEST, RunDirectory, essentials
@@ -19,9 +21,10 @@ from jaxgpt.runs.files import fresh_directory, own
 from jaxgpt.runs.finetune import check_inherited, shorten, summary, weights_hash
 from jaxgpt.runs.interrupts import Interrupted, deferred_signals
 from jaxgpt.runs.run import Run, load
-from jaxgpt.runs.saving import train_and_save
 from jaxgpt.sampling.text import encode_prompt
-from jaxgpt.training.loop import Stretch, Trainer
+from jaxgpt.training import hosts
+from jaxgpt.training.loop import Trainer
+from jaxgpt.training.placement import Layout
 
 log = logging.getLogger("jaxgpt")
 
@@ -33,11 +36,13 @@ def train(
     init: str | Path | None = None,
     stop_at: int | None = None,
     quiet: bool = False,
+    profile: bool = False,
 ) -> Run:
     """Train a config, or a file with the preset that suits it. The same `out` resumes.
 
     Without `out`, the run gets a new directory under `runs/`. A progress bar shows on a terminal
     unless `quiet`. With `init`, training starts from that run's kept model and a fresh optimizer.
+    `profile` writes a JAX trace of the first steps into the run directory.
     """
     config = config if isinstance(config, Config) else configure(config, init=init)
     config = override(config, anchor_paths(config, Path.cwd()))
@@ -48,32 +53,37 @@ def train(
     dataset = load_dataset(config.data, tokenizer)
     config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
     encode_prompt(config.sample.prompt, dataset.tokenizer, config)
-    trainer = Trainer([config], dataset)
+    trainer = Trainer([config], dataset, Layout.of(config.train, config.model))
     trainer.blank()
-    origin["data_hash"] = dataset.digest
+    origin |= {"data_hash": dataset.digest, "plugin_hash": plugin_digest(config)}
 
-    label = Path(config.data.path or "names").stem[:40]
-    directory = RunDirectory(Path(out) if out else fresh_directory(Path("runs"), label))
-    with own(directory.path, MANIFEST, "run"), deferred_signals() as heard:
+    if not out:
+        hosts.need_out()
+        out = fresh_directory(Path("runs"), Path(config.data.path or "names").stem[:40])
+    directory, leader = RunDirectory(Path(out)), hosts.is_leader()
+    claim = own(directory.path, MANIFEST, "run") if leader else contextlib.nullcontext()
+    with claim, deferred_signals() as heard:
         checkpoints = Checkpoints(directory.checkpoints)
-        if directory.config_file.exists():
+        if leader and directory.config_file.exists():
             check_same(directory, config, origin)
             if directory.config() != config:
                 directory.write_config(config)
-        else:
+        elif leader:
             directory.create(config, dataset.tokenizer, dataset.known, origin)
+        hosts.meet()
         if not checkpoints.resume(trainer):
             trainer.begin(params)
         del params  # The trainer has its own copy.
         until = config.train.steps if stop_at is None else min(stop_at, config.train.steps)
         describe(trainer, dataset, until)
-        advance(trainer, directory, checkpoints, until, heard, quiet)
+        advance(trainer, directory, checkpoints, until, heard, quiet, profile)
         if heard:
             raise Interrupted(
                 f"Saved at step {trainer.step}. To go on, repeat with --out {directory.path}",
                 heard[0],
             )
-    return Run(directory.path, config, dataset.tokenizer, trainer.kept, trainer.progress[0])
+    kept = jax.device_put(trainer.layout.fetch(trainer.kept))
+    return Run(directory.path, config, dataset.tokenizer, kept, trainer.progress[0])
 
 
 def starting_point(
@@ -107,6 +117,9 @@ def check_same(directory: RunDirectory, config: Config, origin: dict[str, Any]) 
     if manifest.get("init_hash") != origin.get("init_hash"):
         began = f"the weights then in {manifest['init']}" if "init" in manifest else "no other run"
         changes.insert(0, f"--init differs: it began from {began}")
+    comparable = manifest["versions"]["jax"] == jax.__version__
+    if not changes and comparable and manifest.get("plugin_hash", "") != origin["plugin_hash"]:
+        changes.append("a plugin's code has changed")
     if changes:
         raise UserError(
             f"{directory.path} holds another run ({summary(changes)}); repeat its "
@@ -119,34 +132,3 @@ def describe(trainer: Trainer, dataset: Dataset, until: int) -> None:
         log.info("Resuming from step %d.", trainer.step)
     if not dataset.valid.targets:
         log.warning("The validation split is empty, so there is no validation loss.")
-
-
-def advance(
-    trainer: Trainer,
-    directory: RunDirectory,
-    checkpoints: Checkpoints,
-    until: int,
-    heard: list[int],
-    quiet: bool,
-) -> None:
-    [progress] = trainer.progress
-    directory.rewind_metrics(progress.step)
-    hidden = quiet or progress.step >= until or None  # None: only on a terminal.
-    bar = tqdm(total=until, initial=progress.step, unit="step", disable=hidden, leave=False)
-
-    def record(stretch: Stretch) -> None:
-        directory.append_metrics(stretch, progress.step)
-        speed = progress.tokens / progress.seconds
-        bar.set_postfix_str(f"loss {stretch.loss.mean():.4f}, {speed:,.0f} tokens/s", refresh=False)
-        bar.update(progress.step - bar.n)
-
-    def save() -> None:
-        directory.sync_metrics()
-        checkpoints.save(trainer.snapshot(), trainer.progress)
-
-    with bar:
-        train_and_save(trainer, until, record, save, heard)
-    if progress.valid_loss is None and not heard:
-        loss = float(trainer.validate(trainer.kept))
-        progress.valid_loss = loss if math.isfinite(loss) else None
-    save()

@@ -26,6 +26,14 @@ class Continuation(msgspec.Struct, gc=False):
         return self.text
 
 
+def novelty(samples: list[Continuation]) -> dict[str, int]:
+    """How many of a list's samples are new and how many are not; empty for running text."""
+    if not samples or samples[0].new is None:
+        return {}
+    new = sum(bool(sample.new) for sample in samples)
+    return {"new": new, "in_training_data": len(samples) - new}
+
+
 def encode_prompt(prompt: str, tokenizer: Tokenizer, config: Config) -> list[int]:
     """The ids that the model reads. A list's item starts at a boundary, as does an empty prompt."""
     ids = tokenizer.encode(tokenizer.tidy(prompt)).tolist()

@@ -19,7 +19,7 @@ from jaxgpt.data.dataset import read_content
 from jaxgpt.errors import UserError
 from jaxgpt.runs.inspection import inspect_ids, token_texts
 from jaxgpt.runs.run import Run
-from jaxgpt.sampling.text import encode_prompt
+from jaxgpt.sampling.text import encode_prompt, novelty
 from jaxgpt.server import bodies
 from jaxgpt.server.guard import Guard, refusal
 from jaxgpt.server.service import Conflict, Service, check_replaceable, replaceable
@@ -137,10 +137,7 @@ def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, Any]:
             f"{bodies.MOST_TOKENS:,} tokens; lower one"
         )
     drawn = run.sample(**settings)
-    answer: dict[str, Any] = {"samples": drawn}
-    if drawn and drawn[0].new is not None:
-        new = sum(bool(sample.new) for sample in drawn)
-        answer |= {"new": new, "in_training_data": len(drawn) - new}
+    answer: dict[str, Any] = {"samples": drawn, **novelty(drawn)}
     if pieces:
         prompt = encode_prompt(asked["prompt"], run.tokenizer, run.config)
         tail = prompt[-1:]  # Enough to tell whether a word needs a space before it.

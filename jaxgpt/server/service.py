@@ -7,8 +7,8 @@ from pathlib import Path
 from jaxgpt.errors import UserError
 from jaxgpt.runs.checkpoints import Checkpoints
 from jaxgpt.runs.configure import configure
-from jaxgpt.runs.directory import FORMAT, MANIFEST, RunDirectory
-from jaxgpt.runs.files import LOCK, PARTIAL, own, sync, write_json, write_whole, writing
+from jaxgpt.runs.directory import MANIFEST, RunDirectory
+from jaxgpt.runs.files import LOCK, PARTIAL, STAMP, own, sync, write_json, write_whole, writing
 from jaxgpt.runs.run import Run, load
 from jaxgpt.runs.train import train
 
@@ -99,7 +99,7 @@ def begin(path: Path, text: str, preset: str | None) -> None:
     try:
         stage.mkdir()
         # Without a manifest, `train` would take the text for a stranger's file.
-        write_json(stage / MANIFEST, {"format": FORMAT})
+        write_json(stage / MANIFEST, STAMP)
         write_whole(stage / TEXT, text.encode(errors="surrogatepass"))
         train(configure(stage / TEXT, preset=preset), stage, stop_at=0, quiet=True)
         move_in(RunDirectory(stage), RunDirectory(path))

@@ -83,9 +83,7 @@ def tune(
         )
         ranked = rank_points(results, unit)
         winners = {p.arm: p.point for p in reversed(ranked) if p.valid_loss is not None}
-        if len(winners) < len(arms):
-            edges = []
-            break
+        arms = [arm for arm in arms if arm.name in winners]
         options = [
             next_points(arm, [p.point for p in ranked if p.arm == arm.name], winners[arm.name])
             for arm in arms
@@ -94,7 +92,7 @@ def tune(
             f"{key} of {arm.name}" for arm, o in zip(arms, options, strict=True) for key in o.beyond
         ]
         fresh = equal_shares(options)
-        if extensions == design.extensions or not fresh[0]:
+        if extensions == design.extensions or not any(fresh):
             break
         extended |= dict.fromkeys(edges)
         added += len(fresh[0])

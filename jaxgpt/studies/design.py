@@ -175,7 +175,8 @@ def random_points(ranges: Settings, count: int) -> list[dict[str, Any]]:
         key, _, scale = name.rpartition(".")
         numbers = isinstance(bounds, list) and all(type(x) in (int, float) for x in bounds)
         if scale not in ("linear", "log") or not numbers or len(bounds) != 2:
-            raise UserError(f"write {name} as {{log = [low, high]}} or {{linear = [low, high]}}")
+            key = name if name in KEYS else key
+            raise UserError(f"write {key} as {{log = [low, high]}} or {{linear = [low, high]}}")
         if key not in KEYS:
             raise unknown("setting", key, KEYS)
         low, high = bounds

@@ -13,8 +13,8 @@ import msgspec
 from tqdm import tqdm
 
 from jaxgpt.data.dataset import Dataset
-from jaxgpt.runs.directory import FORMAT, environment, read_manifest
-from jaxgpt.runs.files import own, read_json, write_json, write_whole
+from jaxgpt.runs.directory import environment, read_manifest
+from jaxgpt.runs.files import STAMP, own, read_json, write_json, write_whole
 from jaxgpt.runs.interrupts import Interrupted, deferred_signals
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.jobs import Job
@@ -40,7 +40,7 @@ class StudyDirectory:
             if (self.path / MARKER).exists():
                 read_manifest(self.path / MARKER, "study")
             elif hosts.is_leader():
-                write_json(self.path / MARKER, {"format": FORMAT, **environment()})
+                write_json(self.path / MARKER, STAMP | environment())
             yield
 
     def stored_plan(self) -> list[Cohort]:

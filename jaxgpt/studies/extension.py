@@ -66,5 +66,5 @@ def next_points(arm: Candidate, tried: Sequence[dict[str, Any]], best: dict[str,
 def equal_shares(options: Sequence[Next]) -> list[list[dict[str, Any]]]:
     """The same number of new points for every arm: enough for the one with the most edges."""
     offers = [[*option.beyond.values(), *option.between] for option in options]
-    count = min(max(len(option.beyond) for option in options), *map(len, offers))
+    count = min([max((len(option.beyond) for option in options), default=0), *map(len, offers)])
     return [offer[:count] for offer in offers]

@@ -1,5 +1,8 @@
 """The loss over every token of a split, for one model or for a cohort."""
 
+import operator
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from jaxgpt.config import Model
-from jaxgpt.data.batches import every_token, pad
+from jaxgpt.data.batches import PORTION_TOKENS, every_token, pad, portions, row_width
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.packing import Batch
 from jaxgpt.model.backends import platform
@@ -36,29 +39,33 @@ def block_losses(
 
 
 class Evaluator:
-    """Lays a split out once, to score any number of models on it."""
+    """Scores any number of models on one split."""
 
     def __init__(self, split: Split, model: Model, layout: Layout | None = None) -> None:
-        self.model, self.targets, self.layout = model, split.targets, layout or Layout()
-        self.blocks: list[tuple[Batch, int]] = []
-        if not split.targets:
-            return
-        batch = every_token(split, model.context)
-        total, width = batch.inputs.shape
+        self.split, self.model, self.layout = split, model, layout or Layout()
+        self.targets = split.targets
+        self.laid_out = list(self.blocks()) if 0 < split.targets <= PORTION_TOKENS else []
+
+    def blocks(self) -> Iterator[tuple[Batch, int]]:
+        """Arrays [BLOCK_PASSES, rows, T], and how many of their passes are filled."""
         pass_tokens = 1024 if platform() == "cpu" else 16384  # Fit the cache, or fill the device.
-        rows = min(-(-pass_tokens // width), 1 << (total - 1).bit_length())
-        rows *= self.layout.devices
+        width = row_width(self.split, self.model.context)
+        enough = 1 << (self.targets // width).bit_length()
+        rows = min(-(-pass_tokens // width), enough) * self.layout.devices
         size = rows * BLOCK_PASSES
-        for first in range(0, total, size):
-            part = pad(jax.tree.map(lambda x, first=first: x[first : first + size], batch), size)
-            block = jax.tree.map(lambda x: x.reshape(BLOCK_PASSES, rows, width), part)
-            self.blocks.append((self.layout.put_rows(block), -(-min(size, total - first) // rows)))
+        for portion in portions(self.split, self.model.context):
+            batch = every_token(portion, self.model.context)
+            for first in range(0, len(batch.inputs), size):
+                part = jax.tree.map(operator.itemgetter(slice(first, first + size)), batch)
+                block = jax.tree.map(lambda x: x.reshape(-1, rows, width), pad(part, size))
+                yield self.layout.put_rows(block), -(-len(part.inputs) // rows)
 
     def __call__(self, params: Params) -> NDArray[np.float64]:
         """The mean loss in nats, of each member if `params` are a cohort's; NaN with no tokens."""
-        if not self.blocks:
+        if not self.targets:
             return np.full(params["token"].shape[:-2], np.nan)
-        losses = [
-            block_losses(params, block, n, self.model, self.layout) for block, n in self.blocks
-        ]
-        return np.concatenate(losses, axis=-1).sum(axis=-1, dtype=np.float64) / self.targets
+        total = np.zeros(params["token"].shape[:-2])
+        for block, passes in self.laid_out or self.blocks():
+            losses = block_losses(params, block, passes, self.model, self.layout)
+            total += np.asarray(losses).sum(axis=-1, dtype=np.float64)
+        return total / self.targets

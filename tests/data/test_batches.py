@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxgpt
-from jaxgpt.data.batches import Batcher, every_token
+from jaxgpt.data.batches import Batcher, every_token, portions
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.draws import random_bits, random_uniform, scramble
 from jaxgpt.data.packing import pack
@@ -54,6 +54,13 @@ def test_evaluation_predicts_every_token_once(lengths, context, stream):
     targets = every_token(split._replace(boundaries=None) if stream else split, context).targets
     assert targets.shape[1] <= context
     assert sorted(targets[targets >= 0]) == list(split.tokens[1:])
+
+
+def test_portions_of_a_long_stream_have_the_windows_of_the_whole():
+    split = Split(np.arange(2**21 + 100), None, 0)
+    parts = [every_token(portion, 48).targets for portion in portions(split, 48)]
+    assert len(parts) > 1
+    np.testing.assert_array_equal(np.concatenate(parts), every_token(split, 48).targets)
 
 
 @given(lengths, st.integers(1, 9), st.integers(0, 2**32 - 1), st.integers(0, 10**9), st.booleans())

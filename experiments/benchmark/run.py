@@ -1,0 +1,246 @@
+"""Time jaxgpt beside its peers, and print a Markdown table.
+
+    python experiments/benchmark/run.py --text tiny_shakespeare.txt
+
+It needs torch, and transformers for the GPT-2 rows. Our figures come from the `jaxgpt` command,
+with a warm compilation cache unless a row says otherwise.
+"""
+
+import argparse
+import fnmatch
+import functools
+import os
+import platform
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from timing import Finished, flags, in_turns, run, spread
+
+import jaxgpt
+
+SHAPES = {
+    "step-narrow": {"model.width": 32, "model.context": 16, "train.batch": 32, "train.steps": 400},
+    "step-wide": {"model.width": 512, "model.layers": 2, "train.batch": 8, "train.steps": 20},
+    "step-long": {"model.context": 512, "train.batch": 2, "train.steps": 30},
+    "step-word": {"data.tokenizer": "word", "train.steps": 30},
+    "step-bpe": {"data.tokenizer": "bpe", "train.steps": 40},
+}
+RATES = [0.001, 0.002, 0.003, 0.005, 0.01, 0.015, 0.02, 0.03]
+NAMES_PER_SECOND = """
+import jaxgpt, time
+jaxgpt.enable_cache()
+run = jaxgpt.train()
+run.sample(count=200_000)
+began = time.perf_counter()
+print(len(run.sample(count=200_000, seed=1)) ** -1 * (time.perf_counter() - began))
+"""
+DECODE = """
+import sys, time
+batch, length, prompt = int(sys.argv[2]), 64, "The meaning of life is"
+if sys.argv[1] == "transformers":
+    import transformers
+    name = "openai-community/gpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)([prompt] * batch, return_tensors="pt")
+    lengths = {"min_new_tokens": length, "max_new_tokens": length}
+    write = lambda: model.generate(**inputs, **lengths, do_sample=True, top_k=0)
+else:
+    import jaxgpt
+    jaxgpt.enable_cache()
+    run = jaxgpt.load(sys.argv[1])
+    options = {"temperature": 1, "top_k": 0, "top_p": 1}
+    write = lambda: run.sample(prompt=prompt, count=batch, length=length, **options)
+write()
+began = time.perf_counter()
+write()
+print((time.perf_counter() - began) / length)
+"""
+
+
+class Row(NamedTuple):
+    ours: Callable[[], Finished]
+    figure: Callable[[Finished], float] = lambda done: done.seconds
+    peer: Callable[[], float] | None = None
+    peer_name: str = ""
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.python, self.scratch = args.python, scratch
+        self.names = {"data.path": str(args.names.resolve())} if args.names else {}
+        self.text = {"data.path": str(args.text.resolve())}
+        self.peers: dict[Any, tuple[Callable[[], float], str]] = {}
+
+    def command(self, *arguments: Any, **env: str) -> Callable[[], Finished]:
+        return lambda: run([self.python, "-m", "jaxgpt", *arguments, "--json"], **env)
+
+    def cold(self, *arguments: Any) -> Finished:
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        return self.command(*arguments, JAX_COMPILATION_CACHE_DIR=folder)()
+
+    def torch(self, preset: str, settings: dict[str, Any]) -> tuple[Callable[[], float], str]:
+        import peer
+
+        config = jaxgpt.preset(preset, settings)
+        vocabulary = jaxgpt.load_dataset(config.data).tokenizer.vocab_size
+        config = jaxgpt.override(config, {"model.vocab_size": vocabulary})
+        if config not in self.peers:
+            step, how = peer.tuned(config, config.train.steps)
+            self.peers[config] = step, f"PyTorch, {how}"
+        return self.peers[config]
+
+    def step(self, preset: str, settings: dict[str, Any]) -> Row:
+        ours = self.command("train", "--preset", preset, *flags(settings), "--sample.count=0")
+        return Row(
+            ours, lambda d: d.json["train_seconds"] / d.json["step"], *self.torch(preset, settings)
+        )
+
+    def study(self, name: str, seeds: int, rates: list[float], more: str = "") -> Path:
+        data = f"set.data.path = '{self.names['data.path']}'" if self.names else ""
+        path = self.scratch / f"{name}.toml"
+        path.write_text(
+            f"preset = 'microgpt'\nseeds = {seeds}\n{data}\ngrid.optim.lr = {rates}\n{more}"
+        )
+        return path
+
+    def sweep_step(self) -> Row:
+        """The whole command's time, start-up and report included, over its 4,096,000 steps."""
+        ours = self.command("sweep", self.study("large", 512, RATES))
+        return Row(
+            ours, lambda d: d.seconds / d.json["runs"] / 1000, *self.torch("microgpt", self.names)
+        )
+
+    def makemore_sweep(self) -> Row:
+        settings = self.names | {"train.steps": 300}
+        lines = [f"set.{key} = {value!r}" for key, value in settings.items()]
+        path = self.scratch / "makemore.toml"
+        path.write_text("\n".join(["preset = 'makemore'", "seeds = 8", *lines]))
+        alone = self.command("train", "--preset=makemore", *flags(settings), "--sample.count=0")
+        return Row(
+            self.command("sweep", path),
+            lambda d: d.seconds / 8,
+            lambda: alone().seconds,
+            "jaxgpt train",
+        )
+
+    def sample(self) -> Row:
+        out = self.scratch / "nanogpt"
+        self.command(
+            "train", "--preset=nanogpt-cpu", *flags(self.text), "--stop-at=50", "--out", out
+        )()
+        return Row(self.command("sample", out, "--count=10", "--length=500"))
+
+    def decode(self, batch: int) -> Row:
+        if not (out := self.scratch / "gpt2").exists():
+            self.command("import", "openai-community/gpt2", "--out", out)()
+        return Row(
+            lambda: run([self.python, "-c", DECODE, out, batch]),
+            lambda done: float(done.output),
+            lambda: float(run([sys.executable, "-c", DECODE, "transformers", batch]).output),
+            "transformers",
+        )
+
+    def rows(self) -> dict[str, Callable[[], Row]]:
+        tenth = flags(self.text | {"data.valid": 0.1, "data.test": 0})
+        arms = "[arms.relu]\n[arms.gelu]\nmodel.activation = 'gelu'"
+        return {
+            "step-microgpt": lambda: self.step("microgpt", self.names),
+            "step-makemore": lambda: self.step("makemore", self.names | {"train.steps": 400}),
+            "step-nanogpt-cpu": lambda: self.step("nanogpt-cpu", self.text | {"train.steps": 80}),
+            **{
+                name: functools.partial(self.step, "nanogpt-cpu", self.text | shape)
+                for name, shape in SHAPES.items()
+            },
+            "step-sweep": self.sweep_step,
+            "train": lambda: Row(self.command("train", "--preset=microgpt", *flags(self.names))),
+            "train-cold": lambda: Row(lambda: self.cold("train")),
+            "train-lines": lambda: Row(self.command("train", "--preset=lines", *flags(self.names))),
+            "train-text": lambda: Row(self.command("train", "--preset=text", *tenth)),
+            "train-text-medium": lambda: Row(self.command("train", "--preset=text-medium", *tenth)),
+            "sweep-256": lambda: Row(self.command("sweep", self.study("sweep", 32, RATES))),
+            "sweep-makemore": self.makemore_sweep,
+            "compare": lambda: Row(
+                self.command(
+                    "compare", self.study("compare", 10, [0.001, 0.003, 0.01, 0.03, 0.1], arms)
+                )
+            ),
+            "sample-text": self.sample,
+            "sample-name": lambda: Row(
+                lambda: run([self.python, "-c", NAMES_PER_SECOND]), lambda d: float(d.output)
+            ),
+            "decode-gpt2-1": lambda: self.decode(1),
+            "decode-gpt2-16": lambda: self.decode(16),
+            "help": lambda: Row(lambda: run([self.python, "-m", "jaxgpt", "--help"])),
+        }
+
+
+def measure(name: str, row: Row, rounds: int) -> str:
+    finished = [row.ours()]  # This one fills the compilation cache.
+
+    def ours() -> float:
+        finished.append(row.ours())
+        return row.figure(finished[-1])
+
+    own, *peer = in_turns(rounds, *filter(None, [ours, row.peer]))
+    ratio = statistics.median(b / a for a, b in zip(own, peer[0], strict=True)) if peer else None
+    loss = finished[-1].json["valid_loss"] if name.startswith("train") else None
+    cells = [
+        name + (f" (loss {loss:.3f})" if loss else ""),
+        spread(own),
+        f"{spread(peer[0])}, {row.peer_name}" if peer else "",
+        f"{ratio:.1f}×" if ratio else "",
+        f"{max(done.megabytes for done in finished[1:]):,.0f} MB",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def machine(python: str) -> str:
+    script = "import importlib.metadata as m; print(m.version('jax'))"
+    jax = subprocess.check_output([python, "-c", script], text=True).strip()
+    torch = subprocess.check_output(
+        [sys.executable, "-c", script.replace("jax", "torch")], text=True
+    )
+    info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    cpu = next((x.partition(": ")[2] for x in info if "model name" in x), platform.machine())
+    return f"{cpu}, {os.cpu_count()} cores; jax {jax}, torch {torch.strip()}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--text", type=Path, required=True, help="running text of about 1 MB")
+    parser.add_argument("--names", type=Path, help="a list; else the bundled names")
+    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of row names")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--python", default=sys.executable, help="runs jaxgpt, to try another jax")
+    parser.add_argument(
+        "--against",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("ROW", "COMMAND"),
+        help="time another program's whole command in turns with a row",
+    )
+    args = parser.parse_args()
+    print(
+        machine(args.python),
+        "\n\n| Work | jaxgpt | Peer | Ratio | Peak memory |\n|---|---|---|---|---|",
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, make in Bench(args, Path(scratch)).rows().items():
+            if any(fnmatch.fnmatch(name, pattern) for pattern in args.only):
+                row = make()
+                if command := shlex.split(dict(args.against).get(name, "")):
+                    row = row._replace(
+                        peer=lambda c=command: run(c).seconds, peer_name="the given command"
+                    )
+                print(measure(name, row, args.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""What can be shown of the accelerator paths on a CPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpt
+from jaxgpt.model import backends
+from jaxgpt.sampling.decode import Request, by_layer, prefill, write_cached, write_sliding
+from jaxgpt.sampling.pick import Picking
+from jaxgpt.training import loss, placement
+from jaxgpt.training.loop import Trainer
+from jaxgpt.training.stretch import run_stretch
+
+CONFIG = jaxgpt.preset(
+    "makemore", model={"layers": 2, "width": 32}, train={"batch": 8, "steps": 60}
+)
+
+
+@pytest.fixture(scope="module")
+def dataset():
+    return jaxgpt.load_dataset(CONFIG.data)
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    """Compiled programs must not outlive the choices that they were traced under."""
+
+    def apply(*arguments):
+        monkeypatch.setattr(*arguments)
+        jax.clear_caches()
+
+    yield apply
+    jax.clear_caches()
+
+
+def gradient(batch, **options):
+    params = jaxgpt.gpt_init(jax.random.key(0), CONFIG.model)
+    function = jax.value_and_grad(lambda p: loss.total_loss(p, batch, CONFIG.model, **options))
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.jit(function)(params))])
+
+
+@pytest.fixture(params=["packed", "plain"])
+def batch(request, dataset):
+    packed = next(jaxgpt.batches(CONFIG, dataset))
+    return packed if request.param == "packed" else packed._replace(segments=None)
+
+
+def test_the_fused_attention_call_equals_the_plain_path(batch, patch):
+    plain, asked = gradient(batch), []
+    patch(backends, "fused_kernel", lambda q: asked.append(q) or "xla")
+    np.testing.assert_allclose(gradient(batch), plain, atol=1e-4)
+    assert asked
+
+
+def test_one_hot_lookups_equal_gathers(batch, patch):
+    plain = gradient(batch)
+    patch(backends, "platform", lambda: "tpu")
+    np.testing.assert_allclose(gradient(batch), plain, atol=1e-4)
+
+
+def test_rematerialisation_and_chunked_logits_change_only_rounding(batch, patch):
+    plain = gradient(batch)
+    np.testing.assert_allclose(gradient(batch, remat=True), plain, atol=1e-4)
+    patch(loss, "most_logits", lambda: 500)
+    np.testing.assert_allclose(gradient(batch), plain, atol=1e-4)
+
+
+def working_bytes(model, rows, **options):
+    ids = jax.ShapeDtypeStruct((rows, model.context), jnp.int32)
+    params = jax.eval_shape(lambda: jaxgpt.gpt_init(jax.random.key(0), model))
+    step = jax.jit(jax.grad(lambda p, batch: loss.total_loss(p, batch, model, **options)))
+    return step.lower(params, jaxgpt.Batch(ids, ids)).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_a_large_vocabulary_never_holds_all_its_logits():
+    model = jaxgpt.preset(model={"vocab_size": 50_000, "context": 256}).model
+    assert working_bytes(model, 16) < 4 * 16 * 256 * 50_000 / 2
+
+
+def test_rematerialisation_saves_memory():
+    model = jaxgpt.preset(model={"layers": 12, "context": 128}).model
+    assert working_bytes(model, 8, remat=True) < working_bytes(model, 8) / 3
+
+
+def lowered(config, dataset):
+    trainer = Trainer([config], dataset)
+    return run_stretch.lower(trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout)
+
+
+def test_the_program_does_not_grow_with_depth_and_donates_its_state(dataset):
+    texts = [
+        lowered(jaxgpt.override(CONFIG, model={"layers": n}), dataset).as_text() for n in (12, 48)
+    ]
+    assert len(texts[0].splitlines()) == len(texts[1].splitlines())
+    assert "aliasing_output" in texts[0] or "buffer_donor" in texts[0]
+
+
+def test_bfloat16_learns_alike_and_keeps_float32_state(dataset):
+    config = jaxgpt.override(CONFIG, train={"dtype": "bfloat16"})
+    half, full = jaxgpt.train(config, "half"), jaxgpt.train(CONFIG, "full")
+    assert 0 < abs(half.valid_loss - full.valid_loss) < 0.01
+    state, metrics = jaxgpt.train_step(
+        jaxgpt.init_state(config), next(jaxgpt.batches(config, dataset))
+    )
+    kinds = {leaf.dtype.name for leaf in jax.tree.leaves((state.params, state.optimizer, metrics))}
+    assert kinds == {"float32", "int32"}
+
+
+@pytest.mark.parametrize("target", ["cuda", "tpu"])
+@pytest.mark.parametrize(("dtype", "optimizer"), [("float32", "muon"), ("bfloat16", "adamw")])
+def test_the_step_and_the_sampler_lower_for_accelerators(dataset, patch, target, dtype, optimizer):
+    patch(backends, "platform", lambda: "gpu" if target == "cuda" else "tpu")
+    patch(backends, "fused_kernel", lambda q: None)  # cuDNN lowers only where it is installed.
+    config = jaxgpt.override(CONFIG, train={"dtype": dtype}, optim={"name": optimizer})
+    trainer, model = Trainer([config], dataset), config.model
+    params = jax.eval_shape(by_layer, trainer.blank().params)
+    caches = jax.eval_shape(lambda p: prefill(p, None, 2, 16, model), params)
+    picking = Picking.of(jaxgpt.preset(sample={"top_k": 3}).sample, model.vocab_size)
+    ids, one = np.zeros((2, 16), np.int32), np.int32(1)
+    request = Request(ids[:, 0], np.zeros(2, bool), np.zeros((4, 2), np.float32), one, one, picking)
+    programs = [
+        (run_stretch, trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout),
+        (write_cached, params, caches, one, request, model),
+        (write_sliding, params, ids, request, model),
+    ]
+    for function, *arguments in programs:
+        text = jax.export.export(function, platforms=[target])(*arguments).mlir_module()
+        products = [
+            line for line in text.splitlines() if "dot_general" in line and " = stablehlo" in line
+        ]
+        assert products
+        assert all("HIGHEST" in line for line in products)
+
+
+def test_utilisation_is_given_only_for_a_known_device(monkeypatch):
+    config = jaxgpt.override(CONFIG, train={"dtype": "bfloat16"})
+    assert jaxgpt.train(config, "unknown").progress.utilisation is None
+    monkeypatch.setitem(placement.PEAK_FLOPS, "cpu", 1e15)
+    assert 0 < jaxgpt.train(config, "known").progress.utilisation < 0.01
+
+
+def test_profile_writes_a_trace(cli, tmp_path):
+    assert cli("train", "--train.steps", 5, "--profile", "--out", "run").status == 0
+    assert list((tmp_path / "run/profile").rglob("*.xplane.pb"))
