@@ -43,6 +43,7 @@ class Manifest(msgspec.Struct):
     """`parts` stays empty until every file is whole."""
 
     format: int
+    program: str = "jaxgpt"
     settings: dict[str, Any] = {}
     input_sha256: str = ""
     documents: int = 0

@@ -39,14 +39,15 @@ def causal_view(length: int, segments: Array | None = None) -> View:
 
 
 def softmax_weights(q: Array, k: Array, mask: Array) -> Array:
-    scores = jnp.einsum("bhtk,bhsk->bhts", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(mask, scores * q.shape[-1] ** -0.5, -1e30)
-    exps = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
-    return (exps * (1 / exps.sum(-1, keepdims=True))).astype(q.dtype)
+    scores = backends.matmul(q, k.mT).astype(jnp.float32) * q.shape[-1] ** -0.5
+    # As a matrix: XLA's CPU reductions are several times slower across axes of length 1.
+    rows = jnp.where(mask, scores, -1e30).reshape(-1, scores.shape[-1])
+    exps = jnp.exp(rows - lax.stop_gradient(rows.max(-1, keepdims=True)))
+    return (exps * (1 / exps.sum(-1, keepdims=True))).reshape(scores.shape).astype(q.dtype)
 
 
 def softmax_attention(q: Array, k: Array, v: Array, mask: Array) -> Array:
-    return softmax_weights(q, k, mask) @ v
+    return backends.matmul(softmax_weights(q, k, mask), v)
 
 
 ATTENTIONS: Registry[Rule] = Registry("model.attention", softmax=softmax_attention)

@@ -1,4 +1,4 @@
-"""Where an accelerator wants the same mathematics written another way."""
+"""Where a backend wants the same mathematics written another way."""
 
 import functools
 from collections.abc import Callable
@@ -36,6 +36,34 @@ def lookup(table: Array, ids: Array) -> Array:
     if platform() == "cpu" or len(table) > MOST_ONE_HOT:
         return table[ids]
     return jax.nn.one_hot(ids, len(table), dtype=table.dtype) @ table
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` for [..., M, K] and [..., K, N], with equal leading axes."""
+    old_cpu = platform() == "cpu" and jax.__version_info__ < (0, 11)
+    return upright_matmul(a, b) if old_cpu else a @ b
+
+
+@jax.custom_jvp
+def upright_matmul(a: Array, b: Array) -> Array:
+    return a @ b
+
+
+@upright_matmul.defjvp
+def upright_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    """The usual tangent, written so that the gradient of `b` transposes its smaller factor first.
+
+    On jax 0.10 a product whose left factor is transposed misses the CPU's fast kernels, which
+    costs a sweep a third of its time. The barriers keep XLA from folding the transposes back in.
+    """
+    (a, b), (da, db) = primals, tangents
+    keep = jax.lax.optimization_barrier
+    if b.shape[-2] <= b.shape[-1]:
+        through_b = jnp.einsum("...km,...kn->...mn", keep(a.mT), keep(db))
+    else:
+        swapped = jnp.einsum("...nk,...mk->...nm", keep(db.mT), a)
+        through_b = keep(swapped).mT
+    return a @ b, da @ b + through_b
 
 
 def most_logits() -> int:

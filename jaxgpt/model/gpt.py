@@ -98,7 +98,7 @@ def unembed(params: Params, x: Array, model: Model) -> Array:
     if model.final_norm:
         x = norm(params["final_norm"], x, model)
     weight = params["token"].T if model.tied else params["output"]["weight"]
-    logits = jnp.dot(x, weight.astype(x.dtype), preferred_element_type=jnp.float32)
+    logits = linear({"weight": weight.astype(x.dtype)}, x).astype(jnp.float32)
     if model.output_bias:
         logits += lax.broadcast_to_rank(params["output"]["bias"], logits.ndim)
     return logits / model.widening

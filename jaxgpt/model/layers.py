@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgpt.config import Model
+from jaxgpt.model.backends import matmul
 from jaxgpt.model.registry import Registry
 from jaxgpt.model.specs import Params, linear_spec
 
@@ -16,7 +17,7 @@ NORM_EPS = 1e-5
 
 def linear(p: Params, x: Array) -> Array:
     """[..., in] -> [..., out]."""
-    y = (x.reshape(-1, x.shape[-1]) @ p["weight"]).reshape(*x.shape[:-1], -1)
+    y = matmul(x.reshape(-1, x.shape[-1]), p["weight"]).reshape(*x.shape[:-1], -1)
     return y + lax.broadcast_to_rank(p["bias"], y.ndim) if "bias" in p else y
 
 
@@ -35,12 +36,12 @@ NORMS: Registry[Callable[[Array], Array]] = Registry(
 
 def norm(p: Params, x: Array, model: Model) -> Array:
     """[..., D] -> [..., D], computed in float32."""
-    y = NORMS[model.norm](x.astype(jnp.float32))
+    y = NORMS[model.norm](x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     if "gain" in p:
-        y *= lax.broadcast_to_rank(p["gain"], y.ndim)
+        y *= p["gain"][None]
     if "bias" in p:
-        y += lax.broadcast_to_rank(p["bias"], y.ndim)
-    return y.astype(x.dtype)
+        y += p["bias"][None]
+    return y.reshape(x.shape).astype(x.dtype)
 
 
 def gelu(x: Array) -> Array:

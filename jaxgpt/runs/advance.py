@@ -51,10 +51,9 @@ def advance(
         bar.update(progress.step - bar.n)
 
     def save() -> None:
-        arrays = trainer.snapshot()
         if leader:
             directory.sync_metrics()
-            checkpoints.save(arrays, trainer.progress)
+        checkpoints.save(trainer.snapshot(), trainer.progress)
         hosts.meet()
 
     with bar, trace:

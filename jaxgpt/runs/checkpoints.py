@@ -1,23 +1,21 @@
-"""orbax checkpoints, made durable and checked: orbax alone loads most flipped bits silently."""
+"""Checkpoints, made durable and checked: orbax alone loads most flipped bits silently."""
 
-import contextlib
 import hashlib
 import logging
 import os
 import re
 import shutil
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 import msgspec
-import numpy as np
-import orbax.checkpoint.experimental.v1 as ocp
 
 from jaxgpt.errors import UserError
 from jaxgpt.runs.files import PARTIAL, sync
+from jaxgpt.runs.stores import ORBAX, Store
+from jaxgpt.training import hosts
 from jaxgpt.training.loop import Progress, Trainer
 
 log = logging.getLogger("jaxgpt")
@@ -26,35 +24,10 @@ CHECKSUMS = "checksums.json"
 # What an array's folders and small files take on a disk.
 FILE_OVERHEAD = 2**15
 NAME = re.compile(r"\d{10}(-diverged)?")
-# orbax numbers its operations globally, and saves from two threads trip over each other.
-ONE_AT_A_TIME = threading.Lock()
 
 
 class Damaged(Exception):
     """A checkpoint's files are not as they were written."""
-
-
-@contextlib.contextmanager
-def context() -> Iterator[None]:
-    options = ocp.Context()
-    # With OCDBT, a checkpoint under a path with brackets saves and then cannot be loaded.
-    options.array.saving.use_ocdbt = False
-    options.array.saving.use_compression = False  # Weights hardly compress.
-    options.pytree.loading.partial_load = True
-    # Each process reads and writes whole arrays by itself, so none waits for the others.
-    options.multiprocessing.primary_host = jax.process_index()
-    options.multiprocessing.active_processes = {jax.process_index()}
-
-    # orbax warns that OCDBT files are missing, and logs a traceback for each error that it raises.
-    def silence(record: logging.LogRecord) -> bool:
-        return False
-
-    with ONE_AT_A_TIME, options:
-        logging.getLogger("absl").addFilter(silence)
-        try:
-            yield
-        finally:
-            logging.getLogger("absl").removeFilter(silence)
 
 
 def digest(path: Path) -> str:
@@ -75,8 +48,8 @@ def named(tree: Any) -> dict[str, Any]:
 class Checkpoints:
     """A folder that holds the two newest checkpoints."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+    def __init__(self, folder: Path, store: Store = ORBAX) -> None:
+        self.folder, self.store = folder.resolve(), store
         # orbax's storage layer spells every path in UTF-8, whatever the locale.
         if os.fsencode(self.folder) != str(self.folder).encode(errors="replace"):
             raise UserError(f"the path {folder} is not UTF-8; rename it, or set PYTHONUTF8=1")
@@ -94,10 +67,15 @@ class Checkpoints:
         final, partial = self.folder / name, self.folder / PARTIAL
         if final == self.latest:
             return
+        if self.store.together and not hosts.is_leader():
+            self.store.write(partial / "arrays", named(arrays))
+            self.latest = final
+            return
         self.remove(partial)
         try:
             partial.mkdir(parents=True)
-            write_arrays(partial / "arrays", named(arrays))
+            check_space(partial, arrays)
+            self.store.write(partial / "arrays", named(arrays))
             (partial / "progress.json").write_bytes(msgspec.json.encode(progress))
             files = [path for path in partial.rglob("*") if path.is_file()]
             names = sorted(path.relative_to(partial).as_posix() for path in files)
@@ -125,7 +103,7 @@ class Checkpoints:
         names = self.names()
         for path in names:
             try:
-                found = read_checkpoint(path, wanted)
+                found = read_checkpoint(path, wanted, self.store)
             except Exception as error:  # orbax has many ways to say that a file is gone.
                 if not os.path.lexists(path):  # A trainer has just replaced it.
                     return self.load(wanted)
@@ -150,7 +128,7 @@ class Checkpoints:
 
 
 def read_checkpoint(
-    path: Path, wanted: Callable[[list[Progress]], Any]
+    path: Path, wanted: Callable[[list[Progress]], Any], store: Store
 ) -> tuple[Any, list[Progress]]:
     try:
         stored = (path / CHECKSUMS).read_bytes()
@@ -160,34 +138,19 @@ def read_checkpoint(
         progress = msgspec.json.decode((path / "progress.json").read_bytes(), type=list[Progress])
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise Damaged(error) from None
-    return read_arrays(path / "arrays", wanted(progress)), progress
+    shapes = wanted(progress)
+    expected = {name: leaf.shape for name, leaf in named(shapes).items()}
+    groups = {name.partition(".")[0] for name in expected}
+    arrays = store.read(path / "arrays", lambda name: name.partition(".")[0] in groups)
+    if {name: array.shape for name, array in arrays.items()} != expected:
+        raise UserError(f"{path} does not hold the model that the config describes; undo any edit")
+    leaves = [arrays[name] for name in expected]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves), progress
 
 
-def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    # When the disk fills midway, orbax prints a traceback for each write that is under way.
-    needed = sum(array.nbytes + FILE_OVERHEAD for array in arrays.values())
-    disk = shutil.disk_usage(path.parent)
+def check_space(folder: Path, arrays: Any) -> None:
+    """When the disk fills midway, orbax prints a traceback for each write that is under way."""
+    needed = sum(array.nbytes + FILE_OVERHEAD for array in jax.tree.leaves(arrays))
+    disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # Some network drives report no size.
         raise OSError(f"No space left for a checkpoint of {needed / 1e6:,.1f} MB")
-    try:
-        with context():
-            ocp.save(path, jax.device_get(arrays))
-    except ValueError as error:  # How tensorstore reports a full disk.
-        raise OSError(re.sub(r" \[\w+='.*", "", str(error)).rpartition(": ")[2]) from None
-
-
-def read_arrays(path: Path, shapes: Any) -> Any:
-    wanted = named(shapes)
-    with context():
-        stored = ocp.metadata(path).metadata
-        groups = {name.partition(".")[0] for name in wanted}
-        held = {
-            name: leaf.shape for name, leaf in stored.items() if name.partition(".")[0] in groups
-        }
-        if held != {name: leaf.shape for name, leaf in wanted.items()}:
-            raise UserError(
-                f"{path} does not hold the model that the config describes; undo any edit"
-            )
-        target = {name: np.empty(leaf.shape, stored[name].dtype) for name, leaf in wanted.items()}
-        arrays = ocp.load(path, target)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])

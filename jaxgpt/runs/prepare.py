@@ -74,9 +74,9 @@ def prepare(
             raise UserError("the sources hold no text; check the files, and --field")
         manifest = Manifest(
             corpus.FORMAT,
-            stored_settings(data, held_out),
-            data_hash(survey.sha256, fixed) if fixed else survey.sha256,
-            survey.documents,
+            settings=stored_settings(data, held_out),
+            input_sha256=data_hash(survey.sha256, fixed) if fixed else survey.sha256,
+            documents=survey.documents,
         )
         if earlier and is_done(folder, earlier, manifest):
             manifest = earlier

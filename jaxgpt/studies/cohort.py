@@ -17,6 +17,7 @@ from jaxgpt.model.specs import Params
 from jaxgpt.runs.checkpoints import Checkpoints, named
 from jaxgpt.runs.files import read_json, write_whole
 from jaxgpt.runs.saving import train_and_save
+from jaxgpt.runs.stores import NUMPY
 from jaxgpt.studies.plan import Cohort
 from jaxgpt.studies.results import read_arrays
 from jaxgpt.training.evaluation import Evaluator
@@ -68,7 +69,7 @@ class CohortFolder:
         lengths = {"loss": steps, "lr": steps, "valid_loss": len(valid_steps)}
         curves = {name: np.full((size, n), np.nan, np.float32) for name, n in lengths.items()}
 
-        checkpoints = Checkpoints(self.path / "checkpoints")
+        checkpoints = Checkpoints(self.path / "checkpoints", NUMPY)
         if found := checkpoints.load(lambda at: trainer.snapshot_shapes(at) | {"curves": curves}):
             curves = jax.tree.map(np.array, found[0]["curves"])
             trainer.restore(*found)

@@ -27,6 +27,8 @@ class Feed(NamedTuple):
     """[passes, rows, T], after a leading axis of members in a cohort."""
     edges: Any
     """Step i takes the passes from edges[i] up to edges[i + 1]. None if each step takes one."""
+    short: Any
+    """Whether each pass uses only the first half of its rows' width. None if too few would."""
     steps: Any
     """How many steps to take."""
 
@@ -37,10 +39,14 @@ class Feeder:
         self.width = self.batcher.width
         # The same trial for every seed, so that all of them run the same program.
         trial_steps = int(np.clip(2**16 // (config.train.batch * self.width), 1, 128))
-        counts = self.batcher.rows(0, 0, trial_steps).counts
+        trial, counts = self.batcher.rows(0, 0, trial_steps)
         rows = -(-cheapest_rows(counts, self.width) // config.train.accumulate)
         self.rows = -(-rows // devices) * devices
         self.one_pass = self.batcher.most_rows <= self.rows
+        # A single line cannot be packed with others, so it gets a narrower row where it fits.
+        # With dropout, that would make a member's masks depend on its neighbours' lines.
+        alone = config.train.batch == 1 and not config.model.dropout
+        self.halves = alone and np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5
         passes = np.ceil(counts / self.rows).mean()
         tokens = members * passes * self.rows * self.width
         self.most_steps = int(np.clip(FEED_TOKENS // tokens, 4, MOST_STEPS))
@@ -68,7 +74,9 @@ class Feeder:
 
         fields = zip(*(rows.batch for rows in drawn), strict=True)
         batch = Batch(*map(gather, fields, (0, PADDING, 0)))
-        return Feed(batch, None if self.one_pass else edges, np.int32(steps))
+        middle = batch.targets[..., self.width // 2].reshape(len(seeds), self.passes, self.rows)
+        short = (middle == PADDING).all(axis=(0, 2)) if self.halves else None
+        return Feed(batch, None if self.one_pass else edges, short, np.int32(steps))
 
 
 def cheapest_rows(counts: NDArray, width: int) -> int:

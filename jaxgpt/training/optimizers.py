@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from msgspec.structs import replace
 
 from jaxgpt.config import Model, Optim
 from jaxgpt.model.backends import true_float32
@@ -86,9 +87,15 @@ def init_optimizer(params: Params, model: Model, optim: Optim) -> optax.OptState
 
 @true_float32
 def apply_gradient(
-    params: Params, state: optax.OptState, grads: Params, count: Array, model: Model, optim: Optim
+    params: Params,
+    state: optax.OptState,
+    grads: Params,
+    count: Array,
+    allowed: Array,
+    model: Model,
+    optim: Optim,
 ) -> tuple[Params, optax.OptState, Array]:
-    """One update from `grads` summed over `count` tokens. Also gives the norm before clipping."""
+    """One update from `grads` summed over `count` tokens, if `allowed` and finite, and whether."""
     optimizer, specs = OPTIMIZERS[optim.name], gpt_specs(model)
 
     def mean_gradient(spec: Spec, grad: Array, param: Array) -> Array:
@@ -101,15 +108,22 @@ def apply_gradient(
             "hidden": 1.0,
             "output": optim.output_lr_scale,
         }.get(spec.role, optim.vector_lr_scale)
-        update *= scale * model.widening ** optimizer.mup.get(spec.role, 0)
+        update *= ok * scale * model.widening ** optimizer.mup.get(spec.role, 0)
         if spec.role in MATRICES and not optimizer.l2:
             update -= optim.lr * optim.weight_decay * param
         return param + update
 
     grads, restore = optimizer_layout(map_specs(mean_gradient, specs, grads, params), model, optim)
     norm = optax.tree.norm(grads)
+    # A bound on the update's size, which is cheaper than looking at every new weight.
+    scales = 1 + optim.embedding_lr_scale + optim.output_lr_scale + optim.vector_lr_scale
+    ok = allowed & jnp.isfinite(optim.lr * scales * (1 + norm + optim.weight_decay))
+    # No gradient and no rate leave the weights as they are. Choosing between the old state and
+    # the new would make XLA copy the moments at every step.
+    optim = replace(optim, lr=jnp.where(ok, optim.lr, 0))
     shrink = jnp.where((optim.clip > 0) & (norm > optim.clip), optim.clip / norm, 1)
+    grads = jax.tree.map(lambda grad: jnp.where(ok, shrink * grad, 0), grads)
     updates, state = transformation(model, optim).update(
-        optax.tree.scale(shrink, grads), state, optimizer_layout(params, model, optim)[0]
+        grads, state, optimizer_layout(params, model, optim)[0]
     )
-    return map_specs(moved, specs, params, restore(updates)), state, norm
+    return map_specs(moved, specs, params, restore(updates)), state, ok

@@ -141,7 +141,7 @@ class Capacity(NamedTuple):
             return cls(devices, 1, 2**35, 4096)
         # A thread a core on one device is as fast as a device a core, and sets nothing global.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return cls(devices, max((cores or 1) // len(devices), 1), 2**22, 32)
+        return cls(devices, max((cores or 1) // len(devices), 1), 2**22, 16)
 
     @property
     def workers(self) -> int:

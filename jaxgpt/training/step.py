@@ -76,7 +76,7 @@ class State(NamedTuple):
     step: Array
     """Steps taken."""
     diverged: Array
-    """Set once a step was not finite. That step and all later ones change nothing."""
+    """Set once a step was not finite. That step and all later ones leave the weights alone."""
     recipe: Recipe
 
 
@@ -124,14 +124,16 @@ def differentiate(state: State, batch: Batch, first_row: Any = 0) -> Totals:
 def update(state: State, totals: Totals) -> tuple[State, Metrics]:
     optim = state.recipe.optim(state.step)
     loss = totals.loss / totals.tokens
-    params, optimizer, norm = apply_gradient(
-        state.params, state.optimizer, totals.grads, totals.tokens, state.recipe.model, optim
+    allowed = jnp.isfinite(loss) & ~state.diverged
+    params, optimizer, ok = apply_gradient(
+        state.params,
+        state.optimizer,
+        totals.grads,
+        totals.tokens,
+        allowed,
+        state.recipe.model,
+        optim,
     )
-    # A bound on the update's size, which is cheaper than looking at every new weight.
-    scales = optim.embedding_lr_scale + optim.output_lr_scale + optim.vector_lr_scale
-    reach = optim.lr * (1 + scales) * (1 + norm + optim.weight_decay)
-    ok = jnp.isfinite(loss + reach) & ~state.diverged
-    params, optimizer = optax.tree.where(ok, (params, optimizer), (state.params, state.optimizer))
     metrics = Metrics(loss, jnp.asarray(optim.lr), totals.tokens)
     return State(params, optimizer, state.step + ok, ~ok, state.recipe), metrics
 

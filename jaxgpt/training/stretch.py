@@ -1,5 +1,7 @@
 """Many steps in one compiled call, for one run or for a cohort of runs."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,7 +21,15 @@ def run_member(state: State, feed: Feed, layout: Layout) -> tuple[State, Array]:
 
         def one_pass(index: Array, done: Array | int) -> Totals:
             batch = jax.tree.map(lambda pool: pool[index], feed.batch)
-            return differentiate(gathered, batch, done * len(batch.inputs))
+            rows, width = batch.inputs.shape
+
+            def over(columns: int) -> Callable[[], Totals]:
+                part = jax.tree.map(lambda ids: ids[:, :columns], batch)
+                return lambda: differentiate(gathered, part, done * rows)
+
+            if feed.short is None:
+                return over(width)()
+            return lax.cond(feed.short[index], over(width // 2), over(width))
 
         def add_pass(index: Array, totals: Totals) -> Totals:
             return jax.tree.map(jnp.add, totals, one_pass(index, index - feed.edges[i]))

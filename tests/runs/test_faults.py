@@ -14,6 +14,8 @@ import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 
 import jaxgpt
+from jaxgpt.runs.checkpoints import Checkpoints, named
+from jaxgpt.runs.stores import ORBAX
 
 CONFIG = jaxgpt.preset(train={"steps": 30, "save_every": 10})
 
@@ -42,7 +44,9 @@ def flip(content, bit):
 
 def test_damage_to_any_file_of_a_checkpoint_is_noticed(newest, caplog, monkeypatch):
     # Reading the arrays is most of the time, and no part of noticing.
-    monkeypatch.setattr("jaxgpt.runs.checkpoints.read_arrays", lambda path, shapes: {"params": {}})
+    arrays = named({"params": jaxgpt.load("run").params})
+    quick = ORBAX._replace(read=lambda path, wanted: arrays)
+    monkeypatch.setattr("jaxgpt.runs.run.Checkpoints", lambda folder: Checkpoints(folder, quick))
     assert jaxgpt.load("run").step == 30
     chance = random.Random(0)
     for path in sorted(path for path in newest.rglob("*") if path.is_file()):
@@ -137,6 +141,7 @@ def test_a_checkpoint_is_not_begun_without_room_for_it(monkeypatch):
         ("notes.txt", "mine"),
         ("config.toml", "seed = 1"),
         ("manifest.json", '{"name": "app"}'),
+        ("manifest.json", '{"format": 1}'),
         ("manifest.json", "[1]"),
     ],
 )

@@ -90,7 +90,9 @@ def finish(processes):
 
 
 def wait_for(pattern, processes):
+    deadline = time.monotonic() + 120
     while not list(Path().glob(pattern)):
+        assert time.monotonic() < deadline
         assert all(process.poll() is None for process in processes), finish(processes)
         time.sleep(0.02)
 
