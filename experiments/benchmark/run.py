@@ -98,7 +98,9 @@ class Bench:
     def step(self, preset: str, settings: dict[str, Any]) -> Row:
         ours = self.command("train", "--preset", preset, *flags(settings), "--sample.count=0")
         return Row(
-            ours, lambda d: d.json["train_seconds"] / d.json["step"], *self.torch(preset, settings)
+            ours,
+            lambda d: d.json["tokens"] / d.json["tokens_per_second"] / d.json["step"],
+            *self.torch(preset, settings),
         )
 
     def study(self, name: str, seeds: int, rates: list[float], more: str = "") -> Path:

@@ -3,15 +3,17 @@
 import functools
 import math
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgpt.config import Model
 from jaxgpt.model.layers import MLPS
 from jaxgpt.model.specs import Params, Spec, is_spec, linear_spec, map_specs, matrix_std, norm_spec
+
+NOISE_BLOCK = 1024
 
 
 def gpt_specs(model: Model) -> Params:
@@ -50,20 +52,41 @@ def count_parameters(model: Model) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(gpt_shapes(model)))
 
 
-def key_for(key: Array, label: str) -> Array:
-    """A key addressed by name, so that adding a parameter leaves the others as they were."""
-    return jax.random.fold_in(key, zlib.crc32(label.encode()))
+def label(name: str) -> int:
+    """A number to fold into a key. Python's `hash` would differ between processes."""
+    return zlib.crc32(name.encode())
+
+
+def named_normals(key: Array, sizes: dict[str, int]) -> dict[str, Array]:
+    """Normal noise addressed by name, so that adding a parameter leaves the others as they were.
+
+    All of it is drawn in blocks of one size, because each shape of draw takes 0.1 s to compile.
+    """
+
+    def draw(name: Array, index: Array) -> Array:
+        own = jax.random.fold_in(jax.random.fold_in(key, name), index)
+        # jax.random.normal differs between versions of JAX; uniform does not.
+        uniform = jax.random.uniform(own, (NOISE_BLOCK,), jnp.float32, -1 + 2**-24, 1)
+        return 2**0.5 * jax.lax.erf_inv(uniform)
+
+    blocks = [-(-size // NOISE_BLOCK) for size in sizes.values()]
+    names = np.repeat(np.array([label(name) for name in sizes], np.uint32), blocks)
+    noise = jax.vmap(draw)(
+        names, np.array([i for n in blocks for i in range(n)], np.uint32)
+    ).ravel()
+    starts = NOISE_BLOCK * np.cumsum([0, *blocks])
+    return {name: noise[at : at + sizes[name]] for name, at in zip(sizes, starts, strict=False)}
 
 
 @functools.partial(jax.jit, static_argnames="model")
 def gpt_init(key: Array, model: Model) -> Params:
     """Fresh float32 parameters, as nested dicts of arrays."""
+    leaves, tree = jax.tree.flatten_with_path(gpt_specs(model), is_leaf=is_spec)
+    specs = {jax.tree_util.keystr(path, simple=True, separator="."): spec for path, spec in leaves}
+    noise = named_normals(key, {name: math.prod(s.shape) for name, s in specs.items() if s.std})
 
-    def draw(path: Any, spec: Spec) -> Array:
+    def start(name: str, spec: Spec) -> Array:
         centre = jnp.full(spec.shape, spec.role == "gain", jnp.float32)
-        if not spec.std:
-            return centre
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        return centre + spec.std * jax.random.normal(key_for(key, name), spec.shape, jnp.float32)
+        return centre + spec.std * noise[name].reshape(spec.shape) if spec.std else centre
 
-    return jax.tree.map_with_path(draw, gpt_specs(model), is_leaf=is_spec)
+    return jax.tree.unflatten(tree, [start(name, spec) for name, spec in specs.items()])

@@ -46,7 +46,7 @@ def advance(
             trace.close()
         if leader:
             directory.append_metrics(stretch, progress.step)
-        speed = progress.tokens / progress.seconds
+        speed = progress.tokens_per_second
         bar.set_postfix_str(f"loss {stretch.loss.mean():.4f}, {speed:,.0f} tokens/s", refresh=False)
         bar.update(progress.step - bar.n)
 

@@ -65,7 +65,7 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float | None:
-        return self.progress.tokens / self.progress.seconds if self.progress.seconds else None
+        return self.progress.tokens_per_second
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

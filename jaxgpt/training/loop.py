@@ -27,6 +27,7 @@ from jaxgpt.training.stretch import run_stretch
 STRETCH_SECONDS = 0.25
 # A low guess at a machine's speed, which sizes the first stretch.
 GUESSED_FLOPS = 1e10
+SETTLING_STEPS = 32
 
 
 class Progress(msgspec.Struct):
@@ -42,8 +43,10 @@ class Progress(msgspec.Struct):
     tokens: int = 0
     seconds: float = 0.0
     """Spent on steps, without compiling, evaluating and saving; a member's share in a cohort."""
+    tokens_per_second: float | None = None
+    """Since the last resume, after a few first steps in which XLA sets its kernels up."""
     utilisation: float | None = None
-    """The share of the devices' peak that the latest stretch reached, where that peak is known."""
+    """That speed as a share of the devices' peak, where the peak is known."""
 
 
 class Stretch(NamedTuple):
@@ -146,7 +149,8 @@ class Trainer:
             return
         tokens = members * self.config.train.batch * self.feeder.width
         pace = self.flops_per_token() * tokens / GUESSED_FLOPS
-        feed = self.next_feed(step, until, pace)
+        feed = self.next_feed(step, min(until, step + SETTLING_STEPS), pace)
+        began_at, settled = step, np.zeros(2)
         # A stretch of no steps compiles the program, which keeps that out of the timing.
         self.state, _ = jax.block_until_ready(
             run_stretch(self.state, feed._replace(steps=np.int32(0)), self.layout)
@@ -161,6 +165,9 @@ class Trainer:
             seconds = time.perf_counter() - began
             pace = self.layout.agree(seconds / steps)
             self.record(first, log, seconds / members)
+            timing = np.array([log[..., 2].sum(), seconds])
+            settled += timing * (first > began_at)
+            self.record_speed(*(settled if settled.any() else timing).tolist())
             due = step == self.config.train.steps or (
                 self.eval_every and not step % self.eval_every
             )
@@ -194,11 +201,14 @@ class Trainer:
                 member.tokens += int(rows[:taken, 2].sum(dtype=np.float64))
                 if member.best_step is None:
                     member.valid_loss = None
-                if peak := self.layout.peak_flops(self.config.train.dtype):
-                    flops = float(rows[:taken, 2].sum()) * self.flops_per_token()
-                    member.utilisation = flops / seconds / peak
             if taken < len(rows):
                 member.diverged_at = step + 1
+
+    def record_speed(self, tokens: float, seconds: float) -> None:
+        peak = self.layout.peak_flops(self.config.train.dtype)
+        for member in self.progress:
+            member.tokens_per_second = tokens / seconds
+            member.utilisation = peak and tokens / seconds * self.flops_per_token() / peak
 
     def evaluate(self) -> NDArray:
         """A scheduled evaluation: the only kind that can choose the kept model."""

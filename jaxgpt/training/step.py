@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxgpt.config import Config, Model, Optim
 from jaxgpt.data.packing import Batch
-from jaxgpt.model.init import gpt_init, key_for
+from jaxgpt.model.init import gpt_init, label
 from jaxgpt.model.specs import Params
 from jaxgpt.training.loss import checked_rows, count_targets, total_loss
 from jaxgpt.training.optimizers import apply_gradient, init_optimizer
@@ -112,7 +112,8 @@ def differentiate(state: State, batch: Batch, first_row: Any = 0) -> Totals:
     """One pass over rows [B, T] that begin at `first_row` of their step."""
     recipe, keys = state.recipe, None
     if recipe.model.dropout:
-        key = jax.random.fold_in(key_for(jax.random.key(recipe.seed), "dropout"), state.step)
+        key = jax.random.fold_in(jax.random.key(recipe.seed), label("dropout"))
+        key = jax.random.fold_in(key, state.step)
         rows = first_row + jnp.arange(len(batch.inputs))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
     loss, grads = jax.value_and_grad(total_loss)(
