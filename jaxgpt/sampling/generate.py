@@ -1,8 +1,11 @@
 """Continuing a prompt of token ids: any count and length, from a few compiled shapes."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -10,7 +13,6 @@ from jaxgpt.config import Model, Sample
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError
 from jaxgpt.model.gpt import check_tokens
-from jaxgpt.model.init import count_parameters
 from jaxgpt.model.specs import Params
 from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_sliding
 from jaxgpt.sampling.pick import Picking
@@ -20,8 +22,9 @@ CHUNK = 32
 MOST_ROWS = 1024
 CACHE_NUMBERS = 2**27
 SLIDING_TOKENS = 4096
-# For a model this small, 32 cached rows cost little more than one, and share one program.
-SMALL_MODEL = 250_000
+# Parameters × tokens that take no noticeable time. Rows within this are free, so that small
+# models need few programs for all counts.
+FREE_WORK = 2**23
 
 
 class Generated(NamedTuple):
@@ -66,11 +69,12 @@ def round_up(n: int, bits: int = 1) -> int:
     return -(-n >> shift) << shift
 
 
-def groups(rows: NDArray, most: int, least: int = 1) -> Iterator[NDArray]:
-    """Row numbers in groups of one size. The last is filled with -1."""
-    if len(rows):
-        size = min(max(round_up(len(rows), bits=3), least), max(most, 1))
-        yield from np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
+def groups(rows: NDArray, most: int, work: int) -> NDArray:
+    """Row numbers in groups of one size, for rows of so much `work`. The last is filled with -1."""
+    least = 32 if 32 * work <= FREE_WORK else 1
+    size = least if least > 1 and len(rows) <= 8 * least else round_up(len(rows), bits=3)
+    size = max(min(size, most), 1)
+    return np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
 
 
 class Writer:
@@ -88,6 +92,7 @@ class Writer:
         stop: Callable[[NDArray, int], int | None] | None,
     ) -> None:
         self.params, self.model, self.prompt = params, model, prompt
+        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
         self.picking = Picking.of(sample, model.vocab_size)
         self.end = np.int32(-1 if end is None else end)
         self.seed, self.stop = seed, stop
@@ -98,13 +103,25 @@ class Writer:
         self.done = np.zeros(sample.count, bool)
 
     def cached(self, length: int) -> None:
+        rows, known = np.arange(len(self.done)), len(self.prompt) - 1
+        span = min(self.model.context, max(64, round_up(known + length)))
+        if self.end >= 0 and len(rows) > 16 * MOST_ROWS:
+            # A group runs until its longest row ends. It is cheaper to stop at a usual length,
+            # and to write the few longer rows again with the same draws.
+            self.write_groups(rows[:MOST_ROWS], length, span)
+            usual = round_up(int(np.quantile(self.lengths[:MOST_ROWS], 0.8)), bits=2)
+            if 2 * usual <= length:
+                self.write_groups(rows[MOST_ROWS:], usual, known + usual)
+            rows = np.flatnonzero(~self.done)
+            self.lengths[rows] = 0
+        self.write_groups(rows, length, span)
+
+    def write_groups(self, chosen: NDArray, length: int, span: int) -> None:
         model, known = self.model, len(self.prompt) - 1
-        span = min(model.context, max(64, round_up(known + length)))
         size = min(span, max(64, round_up(known)))
         head = np.pad(self.prompt[:-1], (0, size - known))[None] if known else None
-        most = min(MOST_ROWS, CACHE_NUMBERS // (2 * model.layers * model.width * span))
-        least = 32 if count_parameters(model) < SMALL_MODEL else 1
-        for rows in groups(np.arange(len(self.done)), most, least):
+
+        def write(rows: NDArray) -> None:
             caches = prefill(self.params, head, len(rows), span, model)
             for at in range(0, length, CHUNK):
                 request = self.request(rows, at, length)
@@ -114,13 +131,21 @@ class Writer:
                 written, caches = write_cached(self.params, caches, position, request, model)
                 self.take(rows, at, request.steps, written)
 
+        most = min(MOST_ROWS, CACHE_NUMBERS // (2 * model.layers * model.width * span))
+        batches = groups(chosen, most, self.parameters)
+        if len(batches) < 16 or most < MOST_ROWS:
+            list(map(write, batches))
+        else:  # One small program does not fill the cores, and the host has its share to do.
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+                list(pool.map(write, batches))
+
     def sliding(self, first: int) -> None:
         context, length = self.model.context, len(self.tokens)
-        most = SLIDING_TOKENS // context
+        most, work = SLIDING_TOKENS // context, self.parameters * context
         for at in range(first, length, CHUNK):
             if self.done.all():
                 break
-            for rows in groups(np.flatnonzero(~self.done), most):
+            for rows in groups(np.flatnonzero(~self.done), most, work):
                 window = self.history(rows, at, context + 1)[:, :-1]
                 request = self.request(rows, at, length)
                 written = write_sliding(self.params, window, request, self.model)
@@ -133,13 +158,13 @@ class Writer:
         return np.concatenate([prompt, own], axis=1)[:, -count:]
 
     def request(self, rows: NDArray, at: int, until: int) -> Request:
-        times = at + np.arange(CHUNK)[:, None]
-        if self.uniforms is None:
-            uniforms = random_uniform(self.seed, "sample", rows[None] * 2**32 + times)
-        else:
-            uniforms = self.uniforms[rows[None], np.minimum(times, len(self.tokens) - 1)]
-        last, done = self.history(rows, at, 1)[:, 0], self.done[rows] | (rows < 0)
         steps = np.int32(min(CHUNK, until - at))
+        times, uniforms = at + np.arange(steps)[:, None], np.zeros((CHUNK, len(rows)), np.float32)
+        if self.uniforms is None:
+            uniforms[:steps] = random_uniform(self.seed, "sample", rows[None] * 2**32 + times)
+        else:
+            uniforms[:steps] = self.uniforms[rows[None], times]
+        last, done = self.history(rows, at, 1)[:, 0], self.done[rows] | (rows < 0)
         return Request(last, done, uniforms, steps, self.end, self.picking)
 
     def take(self, rows: NDArray, at: int, steps: int, written: Written) -> None:

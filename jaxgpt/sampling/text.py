@@ -1,6 +1,9 @@
 """Sampling in terms of text: a prompt in, samples out."""
 
 import bisect
+import contextlib
+import gc
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -46,6 +49,18 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer, config: Config) -> list[int
     return [tokenizer.boundary or 0, *ids]
 
 
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Looking for garbage among many new lists takes a third of the time of sampling names."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def sample_text(
     params: Params,
     tokenizer: Tokenizer,
@@ -84,13 +99,11 @@ def sample_text(
         stop=stop if stop_text else None,
     )
     real = np.arange(tokens.shape[1]) < lengths[:, None]
-    ids, probs, ends = (
-        tokens[real].tolist(),
-        probabilities[real].tolist(),
-        np.cumsum(lengths).tolist(),
-    )
-    spans = map(slice, [0, *ends], ends)
-    samples = [Continuation(text_of(ids[span]), ids[span], probs[span]) for span in spans]
+    ids, probs = tokens[real].tolist(), probabilities[real].tolist()
+    ends = np.cumsum(lengths).tolist()
+    with uncollected():
+        spans = map(slice, [0, *ends], ends)
+        samples = [Continuation(text_of(ids[span]), ids[span], probs[span]) for span in spans]
     if stop_text:
         for sample in samples:  # The last token may run on past the stop text.
             sample.text = "".join(sample.text.partition(stop_text)[:2])

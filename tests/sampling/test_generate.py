@@ -83,6 +83,22 @@ def test_tokens_come_as_often_as_their_probability_says():
     np.testing.assert_allclose(shares[tokens], probabilities, atol=0.03)
 
 
+def test_a_great_many_samples_equal_the_same_draws_taken_in_parts():
+    params, config = build("long")
+    draws = np.random.default_rng(0).random((20_000, 80))
+
+    def written(part):
+        sample = jaxgpt.override(config, sample={"count": len(part), "length": 80}).sample
+        tokens, _, lengths = jaxgpt.generate(
+            params, config.model, [4], sample, end=4, uniforms=part
+        )
+        return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
+
+    whole, parts = written(draws), written(draws[:10_000]) + written(draws[10_000:])
+    assert 2 * np.quantile(list(map(len, whole)), 0.8) < 60  # So the long rows are written twice.
+    assert sum(a != b for a, b in zip(whole, parts, strict=True)) <= 2  # Rounding may move a pick.
+
+
 def test_a_row_ends_with_its_first_end_token():
     free = generate(count=20, length=40).tokens.tolist()
     tokens, _, lengths = generate(count=20, length=40, end=2)
