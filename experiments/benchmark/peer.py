@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from timing import in_turns
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -119,26 +120,27 @@ def stepper(config: Config, steps: int, compiled: bool) -> Callable[[], float]:
 
 
 def tuned(config: Config, steps: int) -> tuple[Callable[[], float], str]:
-    """The fastest of eager and compiled, on one thread and on all, and which that is."""
-    cores, trials = torch.get_num_threads(), []
-    for threads in {1, cores}:
-        for compiled in (False, True):
-            torch.compiler.reset()
+    """The faster of one thread and all, then the faster of eager and compiled; and which it is."""
+    cores = torch.get_num_threads()
+
+    def variant(threads: int, compiled: bool, steps: int) -> Callable[[], float]:
+        run = stepper(config, steps, compiled)
+
+        def on_threads() -> float:
             torch.set_num_threads(threads)
-            run = stepper(config, max(steps // 4, 2), compiled)
-            trials.append((min(run() for _ in range(4)), threads, compiled))
-    _, threads, compiled = min(trials)
+            try:
+                return run()
+            finally:
+                torch.set_num_threads(cores)
+
+        return on_threads
+
+    def faster(*choices: tuple[int, bool]) -> tuple[int, bool]:
+        times = in_turns(6, *(variant(*choice, max(steps // 10, 2)) for choice in choices))
+        return min(zip(map(min, times), choices, strict=True))[1]
+
     torch.compiler.reset()
-    torch.set_num_threads(threads)
-    best = stepper(config, steps, compiled)
-    best()
-    torch.set_num_threads(cores)
-
-    def run_best() -> float:
-        torch.set_num_threads(threads)
-        try:
-            return best()
-        finally:
-            torch.set_num_threads(cores)
-
-    return run_best, f"{'compiled' if compiled else 'eager'}, {threads} of {cores} threads"
+    threads, _ = faster((1, False), (cores, False))
+    _, compiled = faster((threads, False), (threads, True))
+    best = variant(threads, compiled, steps)
+    return best, f"{'compiled' if compiled else 'eager'}, {threads} of {cores} threads"

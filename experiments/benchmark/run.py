@@ -31,6 +31,7 @@ SHAPES = {
     "step-word": {"data.tokenizer": "word", "train.steps": 30},
     "step-bpe": {"data.tokenizer": "bpe", "train.steps": 40},
 }
+QUICK = ("--sample.count=0", "--data.valid=0.002")
 RATES = [0.001, 0.002, 0.003, 0.005, 0.01, 0.015, 0.02, 0.03]
 NAMES_PER_SECOND = """
 import jaxgpt, time
@@ -96,7 +97,7 @@ class Bench:
         return self.peers[config]
 
     def step(self, preset: str, settings: dict[str, Any]) -> Row:
-        ours = self.command("train", "--preset", preset, *flags(settings), "--sample.count=0")
+        ours = self.command("train", "--preset", preset, *flags(settings), *QUICK)
         return Row(
             ours,
             lambda d: d.json["tokens"] / d.json["tokens_per_second"] / d.json["step"],
@@ -189,6 +190,8 @@ def measure(name: str, row: Row, rounds: int) -> str:
         finished.append(row.ours())
         return row.figure(finished[-1])
 
+    if row.peer and row.peer_name.startswith("PyTorch"):
+        row.peer()  # Its first steps allocate.
     own, *peer = in_turns(rounds, *filter(None, [ours, row.peer]))
     ratio = statistics.median(b / a for a, b in zip(own, peer[0], strict=True)) if peer else None
     loss = finished[-1].json["valid_loss"] if name.startswith("train") else None

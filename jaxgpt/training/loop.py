@@ -24,7 +24,7 @@ from jaxgpt.training.step import Recipe, State, start
 from jaxgpt.training.stretch import run_stretch
 
 # Long enough to hide the host's work, short enough that Ctrl-C and the progress bar feel prompt.
-STRETCH_SECONDS = 0.25
+STRETCH_SECONDS = 0.5
 # A low guess at a machine's speed, which sizes the first stretch.
 GUESSED_FLOPS = 1e10
 SETTLING_STEPS = 32

@@ -30,9 +30,12 @@ def total_loss(
     def summed(part: tuple[Array, Array]) -> Array:
         x, targets = part
         logits = unembed(params, x.reshape(-1, model.width), model)
-        # Padding has the target -1, which matches no token.
-        chosen = targets.reshape(-1, 1) == jnp.arange(model.vocab_size)[None]
-        return -jnp.where(chosen, jax.nn.log_softmax(logits), 0).sum()
+        logits -= jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+        targets = targets.ravel()
+        chosen = jnp.where(targets[:, None] == jnp.arange(model.vocab_size)[None], logits, 0)
+        # Not through log_softmax, whose gradient takes two more passes over the logits.
+        losses = jnp.log(jnp.exp(logits).sum(-1)) - chosen.sum(-1)
+        return jnp.where(targets == PADDING, 0, losses).sum()
 
     needed = min(rows * length * model.vocab_size / most_logits(), length)
     parts = next(n for n in range(1, length + 1) if n >= needed and length % n == 0)

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 
 import jaxgpt
-from jaxgpt.model import backends
+from jaxgpt.model import attention, backends
 from jaxgpt.sampling.decode import Request, by_layer, prefill, write_cached, write_sliding
 from jaxgpt.sampling.pick import Picking
 from jaxgpt.training import loss, placement
@@ -52,6 +53,21 @@ def test_the_fused_attention_call_equals_the_plain_path(batch, patch):
     patch(backends, "fused_kernel", lambda q: asked.append(q) or "xla")
     np.testing.assert_allclose(gradient(batch), plain, atol=1e-4)
     assert asked
+
+
+def test_attention_in_blocks_equals_the_plain_path(batch, patch):
+    plain = gradient(batch)
+    patch(attention, "LONG_ROW", 2)
+    blocks = gradient(batch)
+    np.testing.assert_allclose(blocks, plain, atol=1e-4)
+    assert (blocks != plain).any()
+
+
+def test_the_tangent_rule_of_matmul_is_that_of_a_plain_product():
+    normal = np.random.default_rng(0).standard_normal
+    for columns in (2, 5):
+        a, b = normal((2, 4, 3), np.float32), normal((2, 3, columns), np.float32)
+        check_grads(backends.upright_matmul, (a, b), order=2, atol=0.01, rtol=0.01)
 
 
 def test_one_hot_lookups_equal_gathers(batch, patch):
