@@ -9,7 +9,7 @@ import jax
 import optax
 from jax import Array
 
-from jaxgpt.config import Config, Model, Optim, flatten
+from jaxgpt.config import Config, Model, Optim, flatten, override
 from jaxgpt.data.packing import Batch
 from jaxgpt.errors import UserError
 from jaxgpt.model.attention import ATTENTIONS, Rule
@@ -67,11 +67,13 @@ def plugin_digest(config: Config) -> str:
     """A hash of what a config's plugins compute; empty if it has none.
 
     It is taken from the lowered program, so it sees the helpers and constants that a plugin uses
-    and is blind to comments. Another version of JAX may give another hash.
+    and is blind to comments. Another JAX or backend may give another hash.
     """
     if not uses_plugins(config):
         return ""
     ids = jax.ShapeDtypeStruct((1, config.model.context), "int32")
     program = jax.jit(lambda recipe, batch: compiled_step(start(recipe), batch))
-    text = program.lower(Recipe.of(config), Batch(ids, ids)).as_text()
+    text = program.lower(
+        Recipe.of(override(config, train={"remat": False})), Batch(ids, ids)
+    ).as_text()
     return hashlib.sha256(text.encode()).hexdigest()

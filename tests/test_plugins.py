@@ -65,6 +65,13 @@ def test_a_rule_equal_to_softmax_gets_the_same_dropout():
     )
 
 
+def test_an_update_that_is_not_finite_is_not_applied():
+    jaxgpt.register_optimizer("broken", lambda optim: optax.scale(np.nan))
+    run = jaxgpt.train(jaxgpt.preset("microgpt", {"optim.name": "broken"}), "run")
+    assert (run.status, run.step) == ("diverged", 0)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.params))
+
+
 def test_built_in_names_cannot_be_taken():
     with pytest.raises(jaxgpt.UserError, match="built in"):
         jaxgpt.register_activation("relu", jnp.sin)
@@ -83,4 +90,4 @@ def test_a_run_never_imports_its_plugin_and_notices_a_changed_one(cli):
     Path("idea.py").write_text(source.format(0.25))
     assert "plugin's code has changed" in cli(*train).err
     Path("idea.py").write_text("# Only a comment is new.\n" + source.format(0.5))
-    assert cli(*train, "--stop-at", 9, "--json").json["step"] == 9
+    assert cli(*train, "--stop-at", 9, "--train.remat", "--json").json["step"] == 9

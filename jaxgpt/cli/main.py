@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -84,6 +85,9 @@ def run() -> NoReturn:
         sys.stdout.flush()
     except BrokenPipeError:  # As in `jaxgpt sample RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except Exception:
+        traceback.print_exc()
         status = 1
     hosts.abandon_if(status == 1)
     gc.freeze()  # Nor need the interpreter look for it on the way out.

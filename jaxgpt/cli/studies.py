@@ -71,17 +71,9 @@ def compare(args: Namespace) -> Output:
     study = jaxgpt.compare(args.study, args.out)
     found = study.comparison
     baseline, *others = found.arms
-    tuned = {
-        key
-        for arm in found.arms
-        for key in study.varied
-        if len({p.point[key] for p in study.points if p.arm == arm.name}) > 1
-    }
 
     def settings(arm: Any) -> str:
-        """What was tuned, and what sets the arm apart from the baseline."""
-        shown = {k: v for k, v in arm.point.items() if k in tuned or v != baseline.point.get(k)}
-        return " ".join(f"{key}={value}" for key, value in shown.items())
+        return " ".join(f"{key}={value}" for key, value in study.distinctive(arm).items())
 
     arms = table(
         ["arm", f"test ({study.unit})", "parameters", "tokens", "seconds", "settings"],

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxgpt.config import Model
 from jaxgpt.model.layers import MLPS
@@ -63,7 +64,7 @@ def named_normals(key: Array, sizes: dict[str, int]) -> dict[str, Array]:
     All of it is drawn in blocks of one size, because each shape of draw takes 0.1 s to compile.
     """
 
-    def draw(name: Array, index: Array) -> Array:
+    def draw(name: ArrayLike, index: ArrayLike) -> Array:
         own = jax.random.fold_in(jax.random.fold_in(key, name), index)
         # jax.random.normal differs between versions of JAX; uniform does not.
         uniform = jax.random.uniform(own, (NOISE_BLOCK,), jnp.float32, -1 + 2**-24, 1)

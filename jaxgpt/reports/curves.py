@@ -9,9 +9,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from jaxgpt.reports.canvas import COLOURS, Picture, canvas, name_axes, picture
-from jaxgpt.reports.records import block_means
 from jaxgpt.reports.scales import padding
-from jaxgpt.studies.results import Curves
+from jaxgpt.studies.results import Curves, block_means
 
 MOST = len(COLOURS)
 POINTS = 200

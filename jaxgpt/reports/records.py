@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jaxgpt.config import Config, flatten, override, read_settings
 from jaxgpt.errors import UserError
 from jaxgpt.runs.files import read_json
-from jaxgpt.studies.results import Curves
+from jaxgpt.studies.results import Curves, block_means
 
 CONFIG = "config.toml"
 CHUNK_BYTES = 2**22
@@ -47,17 +47,6 @@ class Record(NamedTuple):
         if self.outcome.diverged_at is not None:
             return "diverged"
         return "stopped" if self.steps < self.settings["train.steps"] else "ok"
-
-
-def block_means(values: NDArray, most: int) -> NDArray:
-    """The last axis, averaged over at most `most` blocks whose sizes differ by one at most."""
-    length = values.shape[-1]
-    if length <= most:
-        return values
-    edges = np.arange(most + 1) * length // most
-    return np.add.reduceat(values, edges[:-1], axis=-1) / np.broadcast_to(
-        np.diff(edges), (*values.shape[:-1], most)
-    )
 
 
 def read_metrics(path: Path) -> NDArray:

@@ -112,10 +112,15 @@ def valid_loss(record: Record) -> float | None:
     return None if record.status == "diverged" else record.outcome.valid_loss
 
 
+def on_one_scale(records: list[Record]) -> bool:
+    splits = ("data.mode", "data.valid", "data.test")
+    return len({(r.data_hash, *map(r.settings.get, splits)) for r in records}) == 1
+
+
 def findings(groups: dict[str, list[Record]], records: list[Record]) -> list[Finding]:
     label = min(groups, key=lambda label: mean_loss(groups[label]))
     loss, seeds = mean_loss(groups[label]), len(groups[label])
-    if loss == math.inf or len({record.data_hash for record in records}) > 1:
+    if loss == math.inf or not on_one_scale(records):
         return []
     result = f"Validation loss {number(loss)} nats per token"
     result += f", the mean of {seeds} seeds." if seeds > 1 else "."
@@ -127,7 +132,7 @@ def findings(groups: dict[str, list[Record]], records: list[Record]) -> list[Fin
 
 def notes(records: list[Record]) -> list[str]:
     found = []
-    if len({record.data_hash for record in records}) > 1:
+    if not on_one_scale(records):
         found.append(
             "These runs differ in their data, splits or tokenizer, so their losses are not on "
             "one scale. For one that is, use jaxgpt eval on a common file and read bits per byte."

@@ -29,6 +29,8 @@ def arm_tables(study: Study, comparison: Comparison) -> list[Table]:
         if not arm.values:
             loss, cost = "diverged", [NOTHING] * 2
         point = point_cells(study, arm.point)
+        if point_header(study) != study.varied and (own := study.distinctive(arm)):
+            point = [settings(own, own)]
         return [arm.name, *point, loss, f"{arm.parameters:,}", *cost, f"{arm.tuning_runs:,}"]
 
     summary = Table(

@@ -35,5 +35,4 @@ class StudyView:
         return ": ".join(filter(None, parts)) or point.arm
 
     def score(self, result: Result) -> float | None:
-        nats = self.study.unit == "nats per token"
-        return result.valid_loss if nats else result.valid_bits_per_byte
+        return result.valid_score(self.study.unit)

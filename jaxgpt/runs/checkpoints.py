@@ -1,6 +1,5 @@
 """Checkpoints, made durable and checked: orbax alone loads most flipped bits silently."""
 
-import hashlib
 import logging
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 import msgspec
 
+from jaxgpt.data.tokenfiles import checksum
 from jaxgpt.errors import UserError
 from jaxgpt.runs.files import PARTIAL, sync
 from jaxgpt.runs.stores import ORBAX, Store
@@ -30,19 +30,20 @@ class Damaged(Exception):
     """A checkpoint's files are not as they were written."""
 
 
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def checksums(folder: Path, names: Iterable[str]) -> bytes:
-    return msgspec.json.encode({name: digest(folder / name) for name in names})
+    return msgspec.json.encode({name: checksum(folder / name) for name in names})
 
 
 def named(tree: Any) -> dict[str, Any]:
     """Leaves by dotted name. Empty branches and container types are no part of the format."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    """The same tree, with `function(name, leaf)` for each leaf."""
+    leaves = [function(name, leaf) for name, leaf in named(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 class Checkpoints:
@@ -136,16 +137,25 @@ def read_checkpoint(
         if checksums(path, msgspec.json.decode(stored, type=dict[str, str])) != stored:
             raise ValueError("a checksum differs")
         progress = msgspec.json.decode((path / "progress.json").read_bytes(), type=list[Progress])
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (
+        FileNotFoundError,
+        NotADirectoryError,
+        IsADirectoryError,
+        ValueError,
+        msgspec.DecodeError,
+    ) as error:
         raise Damaged(error) from None
+    except OSError as error:  # It may pass, and a damaged checkpoint would be replaced.
+        raise UserError(
+            f"cannot read {path}: {error.strerror}; put that right and try again"
+        ) from None
     shapes = wanted(progress)
     expected = {name: leaf.shape for name, leaf in named(shapes).items()}
     groups = {name.partition(".")[0] for name in expected}
     arrays = store.read(path / "arrays", lambda name: name.partition(".")[0] in groups)
     if {name: array.shape for name, array in arrays.items()} != expected:
         raise UserError(f"{path} does not hold the model that the config describes; undo any edit")
-    leaves = [arrays[name] for name in expected]
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves), progress
+    return map_named(lambda name, _: arrays[name], shapes), progress
 
 
 def check_space(folder: Path, arrays: Any) -> None:

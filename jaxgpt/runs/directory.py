@@ -21,10 +21,8 @@ from jaxgpt.training.loop import Stretch
 
 MANIFEST = "manifest.json"
 # Settings that change a model by rounding at most. The data's hash stands in for its name.
-INCIDENTAL = (
-    *("sample.", "data.path", "data.encoding", "data.tokenizer"),
-    *("train.save_every", "train.devices", "train.sharding", "train.remat"),
-)
+PLACEMENT = ("train.save_every", "train.devices", "train.sharding", "train.remat")
+INCIDENTAL = ("sample.", "data.path", "data.encoding", "data.tokenizer", *PLACEMENT)
 
 
 def essentials(config: Config) -> dict[str, Any]:

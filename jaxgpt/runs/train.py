@@ -107,6 +107,7 @@ def check_same(directory: RunDirectory, config: Config, origin: dict[str, Any]) 
             f"train on from it with --init {directory.path} and another --out"
         )
     old, new = essentials(directory.config()), essentials(config)
+    old["train.accumulate"] = new["train.accumulate"]  # A smaller machine may need more passes.
     if config.optim.schedule == "constant" and new["train.steps"] > old["train.steps"]:
         old["train.steps"] = new["train.steps"]
     changes = [
@@ -117,7 +118,8 @@ def check_same(directory: RunDirectory, config: Config, origin: dict[str, Any]) 
     if manifest.get("init_hash") != origin.get("init_hash"):
         began = f"the weights then in {manifest['init']}" if "init" in manifest else "no other run"
         changes.insert(0, f"--init differs: it began from {began}")
-    comparable = manifest["versions"]["jax"] == jax.__version__
+    traced_on = (manifest["versions"]["jax"], manifest["devices"][0])
+    comparable = traced_on == (jax.__version__, jax.devices()[0].device_kind)
     if not changes and comparable and manifest.get("plugin_hash", "") != origin["plugin_hash"]:
         changes.append("a plugin's code has changed")
     if changes:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.checkpoints import Checkpoints, named
+from jaxgpt.runs.checkpoints import Checkpoints, map_named, named
 from jaxgpt.runs.files import read_json, write_whole
 from jaxgpt.runs.saving import train_and_save
 from jaxgpt.runs.stores import NUMPY
@@ -48,13 +48,8 @@ class CohortFolder:
 
     def weights(self) -> Params:
         """The kept models, with a leading axis of members."""
-        shapes, stored = (
-            gpt_shapes(self.cohort.config.model),
-            read_arrays(self.path / "weights.npz"),
-        )
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), [stored[name] for name in named(shapes)]
-        )
+        stored = read_arrays(self.path / "weights.npz")
+        return map_named(lambda name, _: stored[name], gpt_shapes(self.cohort.config.model))
 
     def test_losses(self, dataset: Dataset) -> list[float]:
         """Only a confirmation looks at the test split."""

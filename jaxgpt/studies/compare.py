@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import read_json, write_json
 from jaxgpt.studies.design import Candidate, Design, candidates, read_design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.extension import equal_shares, next_points
@@ -15,7 +14,7 @@ from jaxgpt.studies.jobs import Job, JobMaker, text_digest
 from jaxgpt.studies.results import Arm, Comparison, Result, Study, Unit
 from jaxgpt.studies.statistics import judge
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
-from jaxgpt.studies.sweep import Preview, Source, all_jobs, divergence_notes, locate, preview
+from jaxgpt.studies.sweep import Preview, Source, all_jobs, caveats, locate, preview
 from jaxgpt.training import hosts
 
 SEEDS = 10
@@ -23,8 +22,8 @@ SEEDS = 10
 FIRST_TUNING_SEED = 2**31
 SCOPE = "The intervals cover seed noise, given this test set and these tuned values."
 EXPLORATORY = (
-    "This result is exploratory: seeds were added, or the study changed, after a look at its test "
-    "scores, so the p values are too hopeful. To confirm it, set first_seed past the seeds used."
+    "This result is exploratory: seeds were added, or the study changed, after a look at these "
+    "seeds, so the p values are too hopeful. To confirm it, set first_seed past the seeds used."
 )
 
 Winners = dict[str, dict[str, Any]]
@@ -41,7 +40,10 @@ def first_jobs(design: Design, arms: Sequence[Candidate], maker: JobMaker) -> li
     budgets = {arm.name: len(arm.points) for arm in arms}
     if len(set(budgets.values())) > 1:
         sizes = ", ".join(f"{name} has {count}" for name, count in budgets.items())
-        raise UserError(f"every arm must get the same number of tuning points, but {sizes}")
+        raise UserError(
+            f"every arm must get the same number of tuning points, but {sizes}; "
+            "match their ranges (equal points count once)"
+        )
     if len(arms[0].points) > 1:
         jobs = all_jobs(maker, "tune", arms, tuning_seeds(design))
     else:
@@ -106,24 +108,13 @@ def tune(
     return winners, results, notes
 
 
-def looked_before(path: Path, confirmed: Sequence[Result]) -> bool:
-    """Record this look at the test split. Was there an earlier, other one at any of its runs?"""
-    file, look = path / "looks.json", sorted({result.run for result in confirmed})
-    looks = read_json(file) if file.exists() else []
-    if look not in looks:
-        looks.append(look)
-        if hosts.is_leader():
-            write_json(file, looks)
-    return any(set(earlier) & set(look) for earlier in looks[: looks.index(look)])
-
-
 def confirmed_arm(name: str, results: Sequence[Result], unit: Unit) -> Arm:
     own = [result for result in results if result.arm == name]
     rows = [result for result in own if result.phase == "confirm"]
     tuning_runs = len(own) - len(rows)
     if not rows:
         return Arm(name, {}, [], None, own[0].parameters, 0, 0.0, tuning_runs)
-    values = [r.test_loss if unit == "nats per token" else r.test_bits_per_byte for r in rows]
+    values = [r.test_score(unit) for r in rows]
     mean = None if None in values else statistics.fmean(v for v in values if v is not None)
     tokens = round(statistics.fmean(row.tokens for row in rows))
     seconds = statistics.fmean(row.seconds for row in rows)
@@ -154,7 +145,7 @@ def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settin
         else:
             tuning, notes = [], []
         confirmed = directory.results(jobs)
-        exploratory = looked_before(directory.path, confirmed)
+        exploratory = directory.looked_before(confirmed)
         results = describe_points(tuning + confirmed, arms)
         baseline, *others = scored = [confirmed_arm(arm.name, results, unit) for arm in arms]
         differences = judge(baseline.values, {arm.name: arm.values for arm in others})
@@ -164,8 +155,10 @@ def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settin
             varied=varied_keys(arms),
             results=results,
             points=rank_points(results[: len(tuning)], unit),
-            comparison=Comparison(seeds, scored, differences, exploratory),
-            notes=[*[EXPLORATORY] * exploratory, SCOPE, *notes, *divergence_notes(results)],
+            comparison=Comparison(
+                [arms[0].config.seed + seed for seed in seeds], scored, differences, exploratory
+            ),
+            notes=[*[EXPLORATORY] * exploratory, SCOPE, *notes, *caveats(results)],
             runs=len(results),
             trained=directory.trained,
         )

@@ -16,7 +16,7 @@ from jaxgpt.errors import UserError, unknown
 from jaxgpt.runs.configure import configure
 
 MOST_RUNS = 100_000
-SPACES = ("grid", "random", "points")
+ARM_KEYS = ("preset", "grid", "random", "points")
 
 Count = Annotated[int, Meta(ge=1, le=MOST_RUNS)]
 Seed = Annotated[int, Meta(ge=0, lt=2**30)]
@@ -63,11 +63,15 @@ def read_design(study: str | Path | Settings | None, more: Settings) -> Design:
     given |= anchored(more, Path.cwd())
     for key in given.keys() - Design.__struct_fields__:
         raise unknown("study key", key, Design.__struct_fields__, " (config keys go under [set])")
+    return checked(given, "the study")
+
+
+def checked(given: Settings, name: str) -> Design:
     try:
         return msgspec.convert(given, Design)
     except msgspec.ValidationError as error:
         raise UserError(
-            f"the study is not valid: {error}".replace("`", "").replace("$.", "")
+            f"{name} is not valid: {error}".replace("`", "").replace("$.", "")
         ) from None
 
 
@@ -92,9 +96,9 @@ def anchored(table: Settings, folder: Path) -> dict[str, Any]:
     def arm(name: str, table: Any) -> dict[str, Any]:
         if not isinstance(table, Mapping):
             return settings(f"the arm {name!r}", table)
-        spaces = {key: table[key] for key in SPACES if key in table}
-        rest = {key: value for key, value in table.items() if key not in SPACES}
-        return settings(name, rest) | anchored(spaces, folder)
+        special = anchored({key: table[key] for key in ARM_KEYS if key in table}, folder)
+        checked(special, f"the arm {name!r}")
+        return settings(name, {k: v for k, v in table.items() if k not in ARM_KEYS}) | special
 
     result = {key: plain(value) for key, value in table.items()}
     for key in result.keys() & {"set", "grid", "random"}:
@@ -111,7 +115,7 @@ def candidates(design: Design) -> list[Candidate]:
     shared = configure(None, design.set, preset=design.preset) if design.preset is None else None
     found = []
     for name, arm in (design.arms or {"default": {}}).items():
-        own = {key: value for key, value in arm.items() if key not in (*SPACES, "preset")}
+        own = {key: value for key, value in arm.items() if key not in ARM_KEYS}
         if shared is None or "preset" in arm:
             config = configure(None, design.set | own, preset=arm.get("preset", design.preset))
         else:
@@ -127,6 +131,11 @@ def candidates(design: Design) -> list[Candidate]:
         for key in own.keys() & {key for point in points for key in point}:
             raise UserError(
                 f"the arm {name!r} sets {key}, which is also varied; give it its own grid"
+            )
+        chosen = design.preset or "preset" in arm or "data.path" in design.set
+        if not chosen and any("data.path" in keys for keys in (own, *points)):
+            raise UserError(
+                'with data.path outside [set], no preset is chosen; name one, as in preset = "text"'
             )
         found.append(Candidate(name, config, list(own), list(grid), points))
     return found

@@ -3,9 +3,8 @@
 import contextlib
 import queue
 import signal
-import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import jax
@@ -47,6 +46,18 @@ class StudyDirectory:
         path = self.path / "plan.json"
         return msgspec.convert(read_json(path), list[Cohort]) if path.exists() else []
 
+    def looked_before(self, results: Sequence[Result]) -> bool:
+        """Record this look at the scores. Was there an earlier, other one at any of its seeds?"""
+        file = self.path / "looks.json"
+        look = sorted({r.run if r.phase == "confirm" else f"sweep-{r.seed}" for r in results})
+        looks = read_json(file) if file.exists() else []
+        if look not in looks:
+            looks.append(look)
+            if hosts.is_leader():
+                write_json(file, looks)
+        seen = {int(run.rpartition("-")[2]) for old in looks[: looks.index(look)] for run in old}
+        return any(result.seed in seen for result in results)
+
     def needed(self, plan: list[Cohort], jobs: Sequence[Job]) -> list[tuple[CohortFolder, Job]]:
         """The cohorts that hold any of the jobs, each with one of those."""
         wanted = {job.run: job for job in jobs}
@@ -67,8 +78,6 @@ class StudyDirectory:
         hosts.meet()  # All hosts must see the same list before any of them shortens it.
         with deferred_signals() as heard:
             self.train(hosts.share(unfinished), heard)
-            while not heard and not all(folder.finished for folder, _ in unfinished):
-                time.sleep(0.05)  # Other hosts are still at work.
         if heard:
             message = f"Saved. To go on, repeat with --out {self.path}"
             raise Interrupted(message, heard[0])
@@ -84,9 +93,7 @@ class StudyDirectory:
 
     def train(self, cohorts: Sequence[tuple[CohortFolder, Job]], heard: list[int]) -> None:
         """A thread for each device, or for each core of a CPU, takes cohorts in turn."""
-        if not cohorts:
-            return
-        largest = max(folder.cohort.size * run_bytes(job) for folder, job in cohorts)
+        largest = max((folder.cohort.size * run_bytes(job) for folder, job in cohorts), default=1)
         per_device = min(self.capacity.workers_per_device, available_bytes() // (2 * largest))
         idle: queue.SimpleQueue = queue.SimpleQueue()
         for device in self.capacity.devices * max(per_device, 1):
@@ -106,8 +113,20 @@ class StudyDirectory:
 
         with bar, ThreadPoolExecutor(idle.qsize()) as pool:
             futures = [pool.submit(work, folder, job.dataset) for folder, job in cohorts]
-            done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-            for future in done:
-                if error := future.exception():
-                    heard.append(signal.SIGTERM)  # The others save and stop.
-                    raise error
+            try:
+                watch(futures, heard)
+            except BaseException:
+                heard.append(signal.SIGTERM)  # The other workers save and stop.
+                raise
+
+
+def watch(futures: list[Future], heard: list[int]) -> None:
+    """Wait until every host's work has ended, passing signals on between the hosts."""
+    while True:
+        done, busy = wait(futures, timeout=0.25, return_when=FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+        if number := int(hosts.largest(heard[0] if heard else 0)):
+            heard.append(number)
+        if not hosts.largest(len(busy)):
+            return

@@ -21,7 +21,8 @@ class Next(NamedTuple):
 def is_tunable(key: str, values: Sequence[Any]) -> bool:
     """Sizes and step counts are never extended: more of those is nearly always better."""
     numbers = all(type(value) in (int, float) for value in values)
-    return numbers and len(values) > 1 and (key.startswith("optim.") or not is_integer(key))
+    size = key == "model.mlp_ratio" or (is_integer(key) and not key.startswith("optim."))
+    return numbers and len(values) > 1 and not size
 
 
 def along(start: float, toward: float, share: float) -> float:

@@ -61,7 +61,9 @@ def extend_plan(plan: list[Cohort], jobs: Sequence[Job], capacity: Capacity) -> 
     groups: dict[str, list[Job]] = collections.defaultdict(list)
     for job in {job.run: job for job in jobs if job.run not in planned}.values():
         groups[job.structure].append(job)
-    extended = list(plan)
+    # What leaves a structure as it is, such as the data's path or train.remat, follows the study.
+    current = {job.structure: job.config for job in jobs}
+    extended = [replace(c, config=current.get(c.structure, c.config)) for c in plan]
     for structure, group in groups.items():
         earlier = [cohort.size for cohort in plan if cohort.structure == structure]
         size = cohort_size(group, earlier, math.ceil(capacity.workers / len(groups)), capacity)

@@ -40,6 +40,12 @@ class Result(Struct, frozen=True):
     cohort: str
     member: int
 
+    def valid_score(self, unit: Unit) -> float | None:
+        return self.valid_loss if unit == "nats per token" else self.valid_bits_per_byte
+
+    def test_score(self, unit: Unit) -> float | None:
+        return self.test_loss if unit == "nats per token" else self.test_bits_per_byte
+
 
 class Point(Struct, frozen=True):
     """One arm at one point of the grid, over its seeds."""
@@ -123,20 +129,39 @@ class Study(Struct, frozen=True):
     def best(self) -> Point | None:
         return next((point for point in self.points if point.valid_loss is not None), None)
 
+    def distinctive(self, arm: Arm) -> dict[str, Any]:
+        """An arm's settings that were tuned, or that differ from the baseline's."""
+        baseline = self.comparison.arms[0].point if self.comparison else {}
+        tried = [point.point for point in self.points if point.arm == arm.name]
+        return {
+            key: value
+            for key, value in arm.point.items()
+            if value != baseline.get(key) or any(value != other[key] for other in tried)
+        }
+
     def curves(self, results: list[Result]) -> list[Curves]:
         """The learning curves of each result, with at most CURVE_POINTS training losses."""
         stored = {}
         for cohort in {result.cohort for result in results}:
             own = stored[cohort] = read_arrays(Path(self.path) / "cohorts" / cohort / "curves.npz")
-            count = len(own["steps"])
-            edges = np.linspace(0, count, min(count, CURVE_POINTS) + 1).astype(int)
-            own["loss"] = np.add.reduceat(own["loss"], edges[:-1], axis=1) / np.diff(edges)
-            own["steps"] = own["steps"][edges[1:] - 1]
+            own["loss"] = block_means(own["loss"], CURVE_POINTS)
+            own["steps"] = block_means(own["steps"], CURVE_POINTS)
         rows = ((stored[result.cohort], result.member) for result in results)
         return [
             Curves(own["steps"], own["loss"][i], own["valid_steps"], own["valid_loss"][i])
             for own, i in rows
         ]
+
+
+def block_means(values: NDArray, most: int) -> NDArray:
+    """The last axis, averaged over at most `most` blocks whose sizes differ by one at most."""
+    length = values.shape[-1]
+    if length <= most:
+        return values
+    edges = np.arange(most + 1) * length // most
+    return np.add.reduceat(values, edges[:-1], axis=-1) / np.broadcast_to(
+        np.diff(edges), (*values.shape[:-1], most)
+    )
 
 
 def read_arrays(path: Path) -> dict[str, NDArray]:

@@ -85,7 +85,7 @@ def rank_points(results: Sequence[Result], unit: Unit) -> list[Point]:
         groups[result.arm, repr(sorted(result.point.items()))].append(result)
     points = []
     for rows in groups.values():
-        scores = [r.valid_loss if unit == "nats per token" else r.valid_bits_per_byte for r in rows]
+        scores = [r.valid_score(unit) for r in rows]
         values = [score for score in scores if score is not None]
         whole = len(values) == len(rows)
         mean = statistics.fmean(values) if whole else None

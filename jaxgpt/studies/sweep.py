@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxgpt.config import Settings
+from jaxgpt.runs.directory import PLACEMENT
 from jaxgpt.runs.files import fresh_directory
 from jaxgpt.studies.design import Candidate, candidates, check_count, read_design
 from jaxgpt.studies.directory import StudyDirectory
@@ -68,10 +69,18 @@ def preview(path: Path, jobs: Sequence[Job]) -> Preview:
     return Preview(runs, len(waiting), len(cohorts), len({cohort.program() for cohort in cohorts}))
 
 
-def divergence_notes(results: Sequence[Result]) -> list[str]:
-    diverged = sum(result.status == "diverged" for result in results)
-    note = f"{diverged} of {len(results)} runs diverged; a diverged seed rules its point out."
-    return [note] if diverged else []
+def caveats(results: Sequence[Result]) -> list[str]:
+    notes = []
+    if diverged := sum(result.status == "diverged" for result in results):
+        notes.append(
+            f"{diverged} of {len(results)} runs diverged; a diverged seed rules its point out."
+        )
+    if idle := [key for key in results[0].point if key.startswith(("sample.", *PLACEMENT))]:
+        notes.append(
+            f"Runs that differ only in {', '.join(idle)} are one run, with one time; to time "
+            "such settings, use train."
+        )
+    return notes
 
 
 def preview_sweep(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
@@ -88,7 +97,8 @@ def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings
     directory = StudyDirectory(locate(study, out), quiet)
     with directory.open():
         results = describe_points(directory.results(jobs), arms)
-        unit, notes = unit_of(jobs), divergence_notes(results)
+        unit, notes = unit_of(jobs), caveats(results)
+        directory.looked_before(results)
         datasets = {job.dataset for job in jobs}
         if not all(dataset.valid.targets for dataset in datasets):
             notes.append("The validation split is empty, so there is no validation loss.")

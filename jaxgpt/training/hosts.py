@@ -23,9 +23,9 @@ def connect(coordinator: str, processes: int | None = None, process_id: int | No
     host, _, port = coordinator.rpartition(":")
     if not host or not port.isdigit():
         raise UserError(f"the coordinator must be given as HOST:PORT, not {coordinator!r}")
-    explicit = processes is not None and process_id is not None
-    if processes is not None and process_id is not None and not 0 <= process_id < processes:
-        raise UserError(f"the process id must be from 0 to {processes - 1}, not {process_id}")
+    explicit = None not in (processes, process_id)
+    if explicit and process_id not in range(processes or 0):
+        raise UserError(f"the process id must be from 0 to below {processes}, not {process_id}")
     # That service would swallow SIGTERM, which the processes here pass on between stretches.
     jax.config.update("jax_enable_preemption_service", False)
     try:

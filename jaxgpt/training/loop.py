@@ -84,9 +84,10 @@ class Trainer:
         self.recipe = jax.tree.map(lambda *x: np.stack(x), *recipes) if self.cohort else recipes[0]
         self.parameters = count_parameters(config.model)
         # First a lower bound, because laying out an absurd batch would itself exhaust memory.
-        check_fits(needed_bytes(config, 1, row_width(dataset.train, config.model.context)))
-        self.feeder = feeder = Feeder(config, dataset.train, len(configs), layout.devices)
-        check_fits(len(configs) * needed_bytes(config, feeder.rows // layout.devices, feeder.width))
+        width, devices = row_width(dataset.train, config.model.context), layout.devices
+        check_fits(needed_bytes(config, 1, width, devices))
+        self.feeder = feeder = Feeder(config, dataset.train, len(configs), devices)
+        check_fits(len(configs) * needed_bytes(config, feeder.rows // devices, width, devices))
         self.validate = Evaluator(dataset.valid, config.model, layout)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
         every = config.train.eval_every
@@ -97,9 +98,11 @@ class Trainer:
 
     def begin(self, params: Params | None = None) -> None:
         """Start at step 0, from fresh parameters unless some are given."""
-        self.state = self.layout.put_weights(
-            (start_cohort if self.cohort else start)(self.recipe, params)
-        )
+        program = start_cohort if self.cohort else start
+        if self.layout.mesh:  # Made in place, so that no device holds all of the state.
+            shardings = jax.tree.map(self.layout.of_weights, self.blank())
+            program, params = jax.jit(program, out_shardings=shardings), jax.device_get(params)
+        self.state = program(self.recipe, params)
 
     def snapshot(self) -> dict[str, Any]:
         """With `progress`, all that `restore` needs, on any layout."""
@@ -219,7 +222,7 @@ class Trainer:
                 continue
             if not math.isfinite(loss):
                 member.diverged_at = member.step
-            elif member.best_step is None or loss < (member.valid_loss or 0):
+            elif member.best_step is None or member.valid_loss is None or loss < member.valid_loss:
                 member.valid_loss, better[index] = loss, True
                 member.best_step = member.step if self.keeps_best else None
         if self.keeps_best and better.any():

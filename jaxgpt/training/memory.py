@@ -14,11 +14,12 @@ from jaxgpt.model.init import count_parameters
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def needed_bytes(config: Config, rows: int, width: int) -> int:
+def needed_bytes(config: Config, rows: int, width: int, devices: int = 1) -> int:
     """A rough figure for one run on one device, with passes of [rows, width]."""
     model, train = config.model, config.train
-    # Parameters, gradients, two moments, a working copy, and perhaps the best model.
-    weights = 4 * count_parameters(model) * (5 + (train.keep == "best"))
+    # A working copy and its gradient; then the parameters, two moments and perhaps the best model.
+    held = (3 + (train.keep == "best")) / (devices if train.sharding == "full" else 1)
+    weights = 4 * count_parameters(model) * (2 + held)
     fused = platform() == "gpu" and train.dtype == "bfloat16" and not model.dropout
     block = (8 + 2 * model.mlp_ratio) * model.width + (0 if fused else model.heads * width)
     kept = block + model.layers * model.width if train.remat else model.layers * block

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from msgspec.structs import replace
 
 from jaxgpt.config import Model, Optim
 from jaxgpt.model.backends import true_float32
@@ -108,22 +107,23 @@ def apply_gradient(
             "hidden": 1.0,
             "output": optim.output_lr_scale,
         }.get(spec.role, optim.vector_lr_scale)
-        update *= ok * scale * model.widening ** optimizer.mup.get(spec.role, 0)
+        update *= scale * model.widening ** optimizer.mup.get(spec.role, 0)
         if spec.role in MATRICES and not optimizer.l2:
             update -= optim.lr * optim.weight_decay * param
-        return param + update
+        return jnp.where(ok, param + update, param)
 
     grads, restore = optimizer_layout(map_specs(mean_gradient, specs, grads, params), model, optim)
     norm = optax.tree.norm(grads)
     # A bound on the update's size, which is cheaper than looking at every new weight.
     scales = 1 + optim.embedding_lr_scale + optim.output_lr_scale + optim.vector_lr_scale
     ok = allowed & jnp.isfinite(optim.lr * scales * (1 + norm + optim.weight_decay))
-    # No gradient and no rate leave the weights as they are. Choosing between the old state and
-    # the new would make XLA copy the moments at every step.
-    optim = replace(optim, lr=jnp.where(ok, optim.lr, 0))
+    # A zero gradient keeps the moments finite. Choosing between the old ones and the new would
+    # make XLA copy them at every step.
     shrink = jnp.where((optim.clip > 0) & (norm > optim.clip), optim.clip / norm, 1)
     grads = jax.tree.map(lambda grad: jnp.where(ok, shrink * grad, 0), grads)
     updates, state = transformation(model, optim).update(
         grads, state, optimizer_layout(params, model, optim)[0]
     )
+    if optim.name not in OPTIMIZERS.built_in:  # No such bound is known for it.
+        ok &= jnp.isfinite(optax.tree.norm(updates))
     return map_specs(moved, specs, params, restore(updates)), state, ok

@@ -73,7 +73,7 @@ class Layout(NamedTuple):
         return NamedSharding(self.mesh, PartitionSpec(*names))
 
     def of_weights(self, leaf: Any) -> NamedSharding:
-        shape = np.shape(leaf)
+        shape = leaf.shape
         axes = [
             axis for axis in (-2, -1) if shape in self.sharded and not shape[axis] % self.devices
         ]

@@ -12,9 +12,10 @@ from jaxgpt.reports import records
 from jaxgpt.reports.canvas import style
 from jaxgpt.reports.curves import band, limits
 from jaxgpt.reports.labels import columns, setting, shorten
-from jaxgpt.reports.records import block_means, read_metrics
+from jaxgpt.reports.records import read_metrics
 from jaxgpt.reports.scales import Scale, ceiling
 from jaxgpt.reports.study_page import study_page
+from jaxgpt.studies.results import block_means
 
 STEPS = np.arange(1.0, 5)
 

@@ -85,6 +85,14 @@ def test_adding_seeds_after_a_look_is_exploratory(compare):
     assert [exploratory(), exploratory()] == [False, False]
     assert [exploratory(seeds=6), exploratory(seeds=6)] == [True, True]
     assert not exploratory(first_seed=6)
+    assert exploratory(first_seed=6, set={"train.steps": 41})
+
+
+def test_the_seeds_of_an_earlier_sweep_are_not_fresh(sweep, compare):
+    sweep(arms=GOOD_AND_SLOW, seeds=4)
+    assert compare(arms=GOOD_AND_SLOW).comparison.exploratory
+    shifted = compare(arms=GOOD_AND_SLOW, set={"seed": 100}).comparison
+    assert (shifted.exploratory, shifted.seeds) == (False, [100, 101, 102, 103])
 
 
 def test_other_tokenizers_are_compared_in_bits_per_byte(compare):

@@ -208,6 +208,17 @@ def test_the_best_run_becomes_a_run_directory(sweep, cli):
     assert "has no run" in cli("extract", "study", "nonsense", "--out", "other").err
 
 
+def test_a_study_follows_its_data_to_a_new_place(sweep, names):
+    sweep()
+    assert sweep(set={"data.path": names.rename("moved.txt")}).trained == 0
+    assert jaxgpt.extract("study", out="best").config.data.path.endswith("moved.txt")
+
+
+def test_data_outside_set_needs_a_preset(names):
+    with pytest.raises(UserError, match="name one"):
+        jaxgpt.sweep(arms={"a": {"data.path": names}})
+
+
 def test_text_stays_text_in_the_csv(sweep, rows):
     sweep(arms={"=1+1": {}, 'a,"b"': {}})
     assert [row["arm"] for row in rows()] == ["'=1+1", 'a,"b"']
@@ -243,6 +254,7 @@ def test_a_study_of_a_later_format_is_refused(sweep):
         ({"grid": RATES, "random": {"optim.lr": {"log": [1, 2]}}}, "two places"),
         ({"random": {"optim.lr": [1, 2]}}, "log = "),
         ({"random": {"optim.lr": {"log": [0, 2]}}}, "above 0"),
+        ({"arms": {"a": {"preset": ["b"]}}}, "the arm 'a' is not valid"),
         ({"seeds": 0}, "seeds"),
         ({"arms": {"a": 3}}, "must be a table"),
         ({"grid": RATES, "seeds": 100_000}, "limit"),

@@ -144,3 +144,25 @@ def test_two_processes_share_a_sweep(pair, cli):
     assert cli("sweep", "s.toml", "--out", "one").status == 0
     scores = ([r.valid_loss for r in jaxgpt.load_study(out).results] for out in ("one", "two"))
     np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+def test_a_signal_to_one_process_stops_a_whole_sweep(pair):
+    Path("s.toml").write_text(
+        'preset = "microgpt"\nseeds = 4\nset.train = {steps = 3000000, save_every = 5000}\n'
+    )
+    processes = pair("sweep", "s.toml", "--out", "two")
+    wait_for("two/plan.json", processes)
+    for cohort in json.loads(Path("two/plan.json").read_bytes())[:2]:  # One for each process.
+        wait_for(f"two/cohorts/{cohort['name']}/checkpoints/0*", processes)
+    processes[1].send_signal(signal.SIGTERM)
+    statuses, outputs = finish(processes)
+    assert statuses == [143, 143], outputs
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's address-space limit")
+def test_a_model_that_would_pass_a_memory_cap_is_refused():
+    train = [*COMMAND, "train", "--model.width", "4096", "--model.layers", "4"]
+    capped = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh", *train]
+    done = subprocess.run(capped, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "training needs about 16.1 GB" in done.stderr

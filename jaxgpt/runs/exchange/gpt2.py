@@ -13,7 +13,7 @@ from jaxgpt.model.gpt import MUP_HEAD_SIZE
 from jaxgpt.model.init import gpt_shapes, gpt_specs
 from jaxgpt.model.layers import NORM_EPS
 from jaxgpt.model.specs import Params, map_specs
-from jaxgpt.runs.checkpoints import named
+from jaxgpt.runs.checkpoints import map_named, named
 from jaxgpt.runs.exchange.arrays import check_expressible, checked
 
 PREFIX, HEAD = "transformer.", "lm_head.weight"
@@ -110,9 +110,7 @@ def read_params(arrays: dict[str, NDArray], model: Model, vocab_size: int) -> Pa
             return np.stack([checked(arrays, layer, shape[1:]) for layer in layers])
         return checked(arrays, NAMES[name], shape)[: vocab_size if name == "token" else None]
 
-    shapes = gpt_shapes(model)
-    leaves = [ours(name, leaf.shape) for name, leaf in named(shapes).items()]
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    return map_named(lambda name, leaf: ours(name, leaf.shape), gpt_shapes(model))
 
 
 def write_config(model: Model) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 import json
 from pathlib import Path
 
-import jax
 import msgspec
 
 from jaxgpt.config import Config, override
 from jaxgpt.data.tokenizers import restore_tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import gpt_shapes
-from jaxgpt.runs.checkpoints import named
+from jaxgpt.runs.checkpoints import map_named, named
 from jaxgpt.runs.exchange.arrays import checked, read_tensors, write_tensors
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
@@ -46,8 +45,7 @@ def read(path: Path, out: Path) -> Run:
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(f"{path} has damaged metadata ({error}); export it again") from None
     shapes = gpt_shapes(config.model)
-    leaves = [checked(arrays, name, leaf.shape) for name, leaf in named(shapes).items()]
+    params = map_named(lambda name, leaf: checked(arrays, name, leaf.shape), shapes)
     if extra := arrays.keys() - named(shapes).keys():
         raise UserError(f"{path} holds {min(extra)!r}, which its config lacks; export it again")
-    params = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
     return store_run(out, config, tokenizer, params, progress, source=path.name)

@@ -16,7 +16,7 @@ from jaxgpt.data.tokenizers import PIECE_TOKENIZERS, PieceTokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.checkpoints import Checkpoints, named
+from jaxgpt.runs.checkpoints import Checkpoints, map_named, named
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.exchange.arrays import check_expressible, checked
 from jaxgpt.runs.run import Run
@@ -60,9 +60,7 @@ def to_params(matrices: Matrices, model: Model) -> Params:
         parts = [checked(matrices, part, shape) for part in NAMES[name]]
         return np.hstack(parts).reshape(leaf.shape)
 
-    shapes = gpt_shapes(model)
-    leaves = [ours(name, leaf) for name, leaf in named(shapes).items()]
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    return map_named(ours, gpt_shapes(model))
 
 
 def to_matrices(params: Params) -> Matrices:
