@@ -84,9 +84,6 @@ def attempt(command: list[Any], limit: float, folder: Path, env: dict[str, str])
         return result | {"error": (done.stdout + done.stderr)[-4000:]}
     last = done.stdout.splitlines()[-1]
     result |= json.loads(last) if last.startswith("{") else {"output": last}
-    if "study" in result:
-        rows = json.loads((folder / result["study"] / "results.json").read_bytes())["results"]
-        result["train_seconds"] = sum(row["seconds"] for row in rows)
     return result
 
 

@@ -39,7 +39,8 @@ def run(command: Sequence[Any], **env: str) -> Finished:
         )
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
-    output, seconds, megabytes = done.stdout.rsplit(maxsplit=2)
+    output, _, figures = done.stdout.rstrip().rpartition("\n")
+    seconds, megabytes = figures.split()
     return Finished(float(seconds), float(megabytes), output)
 
 

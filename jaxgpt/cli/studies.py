@@ -61,7 +61,8 @@ def sweep(args: Namespace) -> Output:
     if len(study.points) > SHOWN_POINTS:
         text += f"\n... and {len(study.points) - SHOWN_POINTS} more points"
     best = study.best and msgspec.structs.asdict(study.best) | study.best.point
-    return finished(study, {"best": best}, text)
+    seconds = sum({result.run: result.seconds for result in study.results}.values())
+    return finished(study, {"best": best, "train_seconds": seconds}, text)
 
 
 def compare(args: Namespace) -> Output:
