@@ -191,3 +191,20 @@ def test_one_line_again_and_again_is_learned(line):
     changes = {"data.valid": 0, "data.test": 0, "optim.lr": 0.05}
     [sample] = jaxgpt.train(configure(changes), "run").sample(count=1, temperature=0)
     assert sample.text == line[:16]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "春眠不觉晓，处处闻啼鸟。夜来风雨声，花落知多少。" * 30,
+        "في البدء كان الكلمة والكلمة نور على الطريق " * 30,
+        "🙂👩‍🔬🎉🚀 " * 200,
+        "abcdefghij" * 20_000,
+    ],
+    ids=["Chinese", "Arabic", "emoji", "one enormous line"],
+)
+def test_any_script_is_learned_and_sampled(text):
+    Path("text.txt").write_text(text, encoding="utf-8")
+    run = jaxgpt.train(jaxgpt.configure("text.txt", {"train.steps": 150}, preset="tinygpt"))
+    [sample] = run.sample(prompt=text[:8], length=12, temperature=0)
+    assert sample.text == text[8:20]
