@@ -34,6 +34,7 @@ _MODULES = {
     "studies.extract": "extract",
     "studies.results": "load_study",
     "studies.sweep": "preview_sweep",
+    "training.cores": "divide_cpu",
     "training.hosts": "connect",
     "training.loss": "gpt_loss",
     "training.step": "init_state train_step",

@@ -22,6 +22,7 @@ def compilation_cache(request):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jaxgpt.enable_cache()
+    jax.devices()  # Started now, so that no command run in this process divides the CPU.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The `jaxgpt` command."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -53,6 +54,9 @@ def main(arguments: Sequence[str]) -> int:
         args = build_parser().parse_args(arguments or ["--help"])
         if args.command not in WITHOUT_JAX:
             jaxgpt.enable_cache()
+        if args.command in ("train", "eval") and not getattr(args, "coordinator", None):
+            with contextlib.suppress(UserError):  # A caller of `main` may have started JAX.
+                jaxgpt.divide_cpu()
         hosts.join(args)
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)

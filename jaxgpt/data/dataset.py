@@ -35,6 +35,10 @@ class Split(NamedTuple):
     def targets(self) -> int:
         return max(len(self.tokens) - 1, 0)
 
+    def mean_length(self, context: int) -> float:
+        """The tokens in one window or document of a batch."""
+        return context if self.boundaries is None else self.targets / (len(self.boundaries) - 1)
+
     def bits_per_byte(self, loss: float | None) -> float | None:
         """From nats per token. Bare ids, which stand for no text, have none."""
         if loss is None or math.isnan(self.bytes):

@@ -12,6 +12,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_ONE_HOT = 1024
 
+Inlined = Literal["nothing", "sums", "products"]
+INLINED = jax.make_user_context("nothing")
+"""What XLA will write out itself, and not call a library for, in the program being traced."""
+
+keep = jax.lax.optimization_barrier
+
 
 def platform() -> str:
     return jax.default_backend()
@@ -40,30 +46,52 @@ def lookup(table: Array, ids: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for [..., M, K] and [..., K, N], with equal leading axes."""
+    if INLINED.value == "products":
+        return upright_matmul(a, b, True)
     old_cpu = platform() == "cpu" and jax.__version_info__ < (0, 11)
-    return upright_matmul(a, b) if old_cpu else a @ b
+    return upright_matmul(a, b, False) if old_cpu else a @ b
 
 
-@jax.custom_jvp
-def upright_matmul(a: Array, b: Array) -> Array:
-    return a @ b
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def upright_matmul(a: Array, b: Array, both: bool) -> Array:
+    """A product whose left factor, or `both`, is never a transpose; nor in its gradient.
+
+    XLA writes out only tiny products with both factors upright, and jax 0.10 has fast kernels
+    only for an upright left one. The barriers keep XLA from folding the transposes back in.
+    """
+    return keep(a) @ keep(b) if both else a @ b
 
 
 @upright_matmul.defjvp
-def upright_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    """The usual tangent, written so that the gradient of `b` transposes its smaller factor first.
-
-    On jax 0.10 a product whose left factor is transposed misses the CPU's fast kernels, which
-    costs a sweep a third of its time. The barriers keep XLA from folding the transposes back in.
-    """
+def upright_tangent(both: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    """The usual tangent, in the forms that `jax.grad` transposes into upright products."""
     (a, b), (da, db) = primals, tangents
-    keep = jax.lax.optimization_barrier
-    if b.shape[-2] <= b.shape[-1]:
+    through_a = jnp.einsum("...mk,...nk->...mn", keep(da), keep(b.mT)) if both else da @ b
+    if (a.ndim == 2) if both else (b.shape[-2] <= b.shape[-1]):  # Whichever transposes less.
         through_b = jnp.einsum("...km,...kn->...mn", keep(a.mT), keep(db))
     else:
-        swapped = jnp.einsum("...nk,...mk->...nm", keep(db.mT), a)
-        through_b = keep(swapped).mT
-    return a @ b, da @ b + through_b
+        through_b = keep(jnp.einsum("...nk,...mk->...nm", keep(db.mT), keep(a) if both else a)).mT
+    tangent = through_a + through_b
+    return upright_matmul(a, b, both), keep(tangent) if both else tangent
+
+
+def spread(vector: Array, rows: int) -> Array:
+    """A gain or bias [D], to go with a matrix [rows, D]."""
+    return vector[None] if INLINED.value == "nothing" else spread_by_product(vector, rows)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def spread_by_product(vector: Array, rows: int) -> Array:
+    """Its gradient is a product with ones, because XLA's own sums down a column are slow."""
+    return jnp.broadcast_to(vector, (rows, len(vector)))
+
+
+@spread_by_product.defjvp
+def spread_tangent(rows: int, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    # With a row of zeros, or XLA would turn the product back into a sum.
+    ones = keep(jnp.ones((2, rows), tangents[0].dtype))
+    padded = jnp.pad(tangents[0][None], ((0, 1), (0, 0)))
+    return spread_by_product(*primals, rows), jnp.einsum("km,kn->mn", ones, keep(padded))
 
 
 def most_logits() -> int:

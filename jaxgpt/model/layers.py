@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgpt.config import Model
-from jaxgpt.model.backends import matmul
+from jaxgpt.model.backends import matmul, spread
 from jaxgpt.model.registry import Registry
 from jaxgpt.model.specs import Params, linear_spec
 
@@ -17,8 +17,10 @@ NORM_EPS = 1e-5
 
 def linear(p: Params, x: Array) -> Array:
     """[..., in] -> [..., out]."""
-    y = matmul(x.reshape(-1, x.shape[-1]), p["weight"]).reshape(*x.shape[:-1], -1)
-    return y + lax.broadcast_to_rank(p["bias"], y.ndim) if "bias" in p else y
+    y = matmul(x.reshape(-1, x.shape[-1]), p["weight"])
+    if "bias" in p:
+        y += spread(p["bias"], len(y))
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def rms_norm(x: Array) -> Array:
@@ -38,9 +40,9 @@ def norm(p: Params, x: Array, model: Model) -> Array:
     """[..., D] -> [..., D], computed in float32."""
     y = NORMS[model.norm](x.reshape(-1, x.shape[-1]).astype(jnp.float32))
     if "gain" in p:
-        y *= p["gain"][None]
+        y *= spread(p["gain"], len(y))
     if "bias" in p:
-        y += p["bias"][None]
+        y += spread(p["bias"], len(y))
     return y.reshape(x.shape).astype(x.dtype)
 
 
@@ -89,7 +91,9 @@ def dense_specs(model: Model) -> Params:
 
 
 def dense(p: Params, x: Array, model: Model) -> Array:
-    return linear(p["down"], ACTIVATIONS[model.activation](linear(p["up"], x)))
+    # Working the activation out again for the gradient is quicker than storing its parts.
+    activation = jax.checkpoint(ACTIVATIONS[model.activation])
+    return linear(p["down"], activation(linear(p["up"], x)))
 
 
 MLPS: Registry[MLP] = Registry("model.mlp", dense=MLP(dense_specs, dense))

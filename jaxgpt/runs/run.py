@@ -20,6 +20,7 @@ from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.sampling.text import Continuation, sample_text
 from jaxgpt.training.evaluation import Evaluator
 from jaxgpt.training.loop import Progress
+from jaxgpt.training.placement import Layout
 
 
 class Evaluation(NamedTuple):
@@ -106,7 +107,8 @@ class Run:
             part = load_split(data, self.tokenizer)
         if not part.targets:
             return Evaluation(None, None, 0)
-        loss = float(Evaluator(part, self.config.model)(self.params))
+        layout = Layout.for_scoring(self.config.model, part)
+        loss = float(Evaluator(part, self.config.model, layout)(layout.put_weights(self.params)))
         return Evaluation(loss, part.bits_per_byte(loss), part.targets)
 
     def own_split(self, name: str) -> Split:

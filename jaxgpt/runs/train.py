@@ -53,7 +53,7 @@ def train(
     dataset = load_dataset(config.data, tokenizer)
     config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
     encode_prompt(config.sample.prompt, dataset.tokenizer, config)
-    trainer = Trainer([config], dataset, Layout.of(config.train, config.model))
+    trainer = Trainer([config], dataset, Layout.of(config.train, config.model, dataset.train))
     trainer.blank()
     origin |= {"data_hash": dataset.digest, "plugin_hash": plugin_digest(config)}
 

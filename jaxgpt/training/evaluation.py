@@ -1,5 +1,6 @@
 """The loss over every token of a split, for one model or for a cohort."""
 
+import math
 import operator
 from collections.abc import Iterator
 
@@ -14,28 +15,31 @@ from jaxgpt.data.batches import PORTION_TOKENS, every_token, pad, portions, row_
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.packing import Batch
 from jaxgpt.model.backends import platform
+from jaxgpt.model.programs import program
 from jaxgpt.model.specs import Params
 from jaxgpt.training.loss import total_loss
-from jaxgpt.training.placement import Layout, compile_with
+from jaxgpt.training.placement import Layout
 
 BLOCK_PASSES = 64
 
 
-@compile_with(static_argnames=("model", "layout"))
+@program(static_argnames=("model", "layout"))
 def block_losses(
     params: Params, block: Batch, passes: Array, model: Model, layout: Layout
 ) -> Array:
     """The summed loss of each of the first `passes` passes of [passes, rows, T]."""
 
-    def member(params: Params) -> Array:
+    def share(block: Batch, device: Array, params: Params, passes: Array) -> Array:
         def one_pass(i: Array, losses: Array) -> Array:
             batch = jax.tree.map(lambda pool: pool[i], block)
             return losses.at[i].set(total_loss(params, batch, model))
 
         return lax.fori_loop(0, passes, one_pass, jnp.zeros(len(block.inputs), jnp.float32))
 
-    params = layout.whole(params)
-    return layout.whole(member(params) if params["token"].ndim == 2 else lax.map(member, params))
+    def member(params: Params) -> Array:
+        return layout.sum_over_devices(share, block, params, passes)
+
+    return member(params) if params["token"].ndim == 2 else lax.map(member, params)
 
 
 class Evaluator:
@@ -66,6 +70,9 @@ class Evaluator:
             return np.full(params["token"].shape[:-2], np.nan)
         total = np.zeros(params["token"].shape[:-2])
         for block, passes in self.laid_out or self.blocks():
-            losses = block_losses(params, block, passes, self.model, self.layout)
+            tuning = self.layout.tuning(
+                self.model, math.prod(block.inputs.shape[1:]), total.ndim > 0
+            )
+            losses = block_losses(tuning)(params, block, passes, self.model, self.layout)
             total += np.asarray(losses).sum(axis=-1, dtype=np.float64)
         return total / self.targets

@@ -87,7 +87,9 @@ class Trainer:
         width, devices = row_width(dataset.train, config.model.context), layout.devices
         check_fits(needed_bytes(config, 1, width, devices))
         self.feeder = feeder = Feeder(config, dataset.train, len(configs), devices)
-        check_fits(len(configs) * needed_bytes(config, feeder.rows // devices, width, devices))
+        copies = len(configs) * layout.sharing_memory
+        check_fits(copies * needed_bytes(config, feeder.rows // devices, width, devices))
+        self.advance = run_stretch(layout.tuning(config.model, feeder.rows * width, self.cohort))
         self.validate = Evaluator(dataset.valid, config.model, layout)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
         every = config.train.eval_every
@@ -156,11 +158,11 @@ class Trainer:
         began_at, settled = step, np.zeros(2)
         # A stretch of no steps compiles the program, which keeps that out of the timing.
         self.state, _ = jax.block_until_ready(
-            run_stretch(self.state, feed._replace(steps=np.int32(0)), self.layout)
+            self.advance(self.state, feed._replace(steps=np.int32(0)), self.layout)
         )
         while step < until and self.alive:
             began, steps = time.perf_counter(), int(feed.steps)
-            self.state, log = run_stretch(self.state, feed, self.layout)
+            self.state, log = self.advance(self.state, feed, self.layout)
             first, step = step, step + steps
             if step < until:
                 feed = self.next_feed(step, until, pace)  # While the device works.

@@ -1,26 +1,25 @@
-"""Devices, shardings and compiler options. The mathematics lives elsewhere."""
+"""Devices and shardings. The mathematics lives elsewhere."""
 
-import functools
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgpt.config import Model, Train
+from jaxgpt.data.dataset import Split
 from jaxgpt.errors import UserError
-from jaxgpt.model.init import gpt_specs
+from jaxgpt.model.backends import platform
+from jaxgpt.model.init import count_parameters, gpt_specs
+from jaxgpt.model.programs import Tuning
 from jaxgpt.model.specs import MATRICES, is_spec
-from jaxgpt.training import hosts
+from jaxgpt.training import cores, hosts
 
-COMPILER_OPTIONS = {
-    # XLA defaults to 256 bits even with AVX-512, which costs a tenth of a makemore step.
-    "xla_cpu_prefer_vector_width": 512,
-    # Atomics and autotuning would make a GPU run differ from its own repeat.
-    "xla_gpu_exclude_nondeterministic_ops": True,
-}
+LARGE_ARRAY = 2**17
+# Parameters × tokens that take a core about a tenth of a second.
+LONG_SCORING = 2**33
 
 # Published dense bfloat16 peaks, in FLOP/s.
 PEAK_FLOPS = {
@@ -34,13 +33,6 @@ PEAK_FLOPS = {
 }
 
 
-def compile_with(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` for a top-level program. It changes nothing global, and XLA_FLAGS win."""
-    own = os.environ.get("XLA_FLAGS", "")
-    ours = {name: value for name, value in COMPILER_OPTIONS.items() if name not in own}
-    return functools.partial(jax.jit, compiler_options=ours, **options)
-
-
 class Layout(NamedTuple):
     """How one run lies on devices. With no mesh it is on JAX's default device."""
 
@@ -49,12 +41,16 @@ class Layout(NamedTuple):
     """The shapes of the matrices that are cut up, as are the moments that go with them."""
 
     @classmethod
-    def of(cls, train: Train, model: Model) -> "Layout":
+    def of(cls, train: Train, model: Model, split: Split) -> "Layout":
         devices = jax.devices()
         if train.devices > len(devices):
             raise UserError(f"train.devices is {train.devices}, but JAX sees only {len(devices)}")
         if jax.process_count() == 1:
-            devices = devices[: train.devices or train.batch // train.accumulate]
+            rows = max(train.batch // train.accumulate, 1)
+            if cores.divided():
+                tokens = rows * split.mean_length(model.context)
+                rows = cores.worthwhile(count_parameters(model), rows, tokens)
+            devices = devices[: train.devices or rows]
         if len(devices) == 1:
             return cls()
         specs = jax.tree.leaves(gpt_specs(model), is_leaf=is_spec)
@@ -63,9 +59,28 @@ class Layout(NamedTuple):
         }
         return cls(Mesh(np.array(devices), ("data",)), frozenset(shapes))
 
+    @classmethod
+    def for_scoring(cls, model: Model, split: Split) -> "Layout":
+        """Over the cores of a divided CPU, if there is enough to score."""
+        parameters = count_parameters(model)
+        if not cores.divided() or parameters * split.targets < LONG_SCORING:
+            return cls()
+        devices = jax.devices()[: cores.worthwhile(parameters, split.targets, split.targets)]
+        return cls(Mesh(np.array(devices), ("data",))) if len(devices) > 1 else cls()
+
     @property
     def devices(self) -> int:
         return self.mesh.size if self.mesh else 1
+
+    @property
+    def sharing_memory(self) -> int:
+        """How many of the devices draw on one memory."""
+        return len(self.mesh.local_devices) if self.mesh and platform() == "cpu" else 1
+
+    def tuning(self, model: Model, tokens: int, cohort: bool) -> Tuning:
+        """For passes over `tokens` in all. A cohort has others beside it on the other cores."""
+        busy = cohort or self.devices >= cores.count()
+        return Tuning.of(model, tokens // self.devices, busy)
 
     def sharding(self, shape: tuple[int, ...], axis: int | None) -> NamedSharding:
         assert self.mesh
@@ -110,6 +125,25 @@ class Layout(NamedTuple):
             jax.lax.with_sharding_constraint(tree, self.sharding((), None)) if self.mesh else tree
         )
 
+    def sum_over_devices(self, share: Callable[..., Any], rows: Any, *shared: Any) -> Any:
+        """Within a program: add up `share(a device's rows, its index, *shared)`, just once."""
+        if self.mesh is None:
+            return share(rows, 0, *shared)
+
+        def on_device(rows: Any, shared: Any) -> Any:
+            leaves, tree = jax.tree.flatten(share(rows, jax.lax.axis_index("data"), *shared))
+            # Devices wait for each other once per array, so the small ones go as one.
+            flat, unravel = ravel_pytree([x for x in leaves if x.size < LARGE_ARRAY])
+            flat, large = jax.lax.psum((flat, [x for x in leaves if x.size >= LARGE_ARRAY]), "data")
+            small, large = iter(unravel(flat)), iter(large)
+            summed = [next(small if x.size < LARGE_ARRAY else large) for x in leaves]
+            return jax.tree.unflatten(tree, summed)
+
+        specs = (PartitionSpec(None, "data"), PartitionSpec())
+        return jax.shard_map(
+            on_device, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+        )(rows, shared)
+
     def fetch(self, tree: Any) -> Any:
         """The whole of each array, on every host, whatever its layout."""
         if self.mesh is None:
@@ -140,8 +174,8 @@ class Capacity(NamedTuple):
         if devices[0].platform != "cpu":
             return cls(devices, 1, 2**35, 4096)
         # A thread a core on one device is as fast as a device a core, and sets nothing global.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return cls(devices, max((cores or 1) // len(devices), 1), 2**22, 16)
+        devices = devices[:1] if cores.divided() else devices
+        return cls(devices, max(cores.count() // len(devices), 1), 2**22, 16)
 
     @property
     def workers(self) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jaxgpt.data.packing import Batch
 from jaxgpt.model.init import gpt_init, label
 from jaxgpt.model.specs import Params
 from jaxgpt.training.loss import checked_rows, count_targets, total_loss
-from jaxgpt.training.optimizers import apply_gradient, init_optimizer
+from jaxgpt.training.optimizers import apply_gradient, hold, init_optimizer, release
 from jaxgpt.training.schedules import learning_rate
 
 NUMBERS = [
@@ -79,6 +80,11 @@ class State(NamedTuple):
     """Set once a step was not finite. That step and all later ones leave the weights alone."""
     recipe: Recipe
 
+    def converted(self, convert: Callable[[Any, Model, str], Any]) -> "State":
+        """Within a program, `params` stay as the optimizer holds them: see `hold` and `release`."""
+        model, optimizer, *_ = self.recipe.structure
+        return self._replace(params=convert(self.params, model, optimizer))
+
 
 class Metrics(NamedTuple):
     loss: Array
@@ -91,7 +97,7 @@ class Totals(NamedTuple):
     """Sums over tokens, which add up across the passes of a step."""
 
     loss: Array
-    grads: Params
+    grads: Any
     tokens: Array
 
 
@@ -116,10 +122,12 @@ def differentiate(state: State, batch: Batch, first_row: Any = 0) -> Totals:
         key = jax.random.fold_in(key, state.step)
         rows = first_row + jnp.arange(len(batch.inputs))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    loss, grads = jax.value_and_grad(total_loss)(
-        state.params, batch, recipe.model, keys, recipe.structure.dtype, recipe.structure.remat
-    )
-    return Totals(loss, grads, count_targets(batch))
+    model, optimizer, _, dtype, remat = recipe.structure
+
+    def loss(held: Any) -> Array:
+        return total_loss(release(held, model, optimizer), batch, model, keys, dtype, remat)
+
+    return Totals(*jax.value_and_grad(loss)(state.params), count_targets(batch))
 
 
 def update(state: State, totals: Totals) -> tuple[State, Metrics]:
@@ -141,7 +149,9 @@ def update(state: State, totals: Totals) -> tuple[State, Metrics]:
 
 @jax.jit
 def compiled_step(state: State, batch: Batch) -> tuple[State, Metrics]:
-    return update(state, differentiate(state, batch))
+    state = state.converted(hold)
+    state, metrics = update(state, differentiate(state, batch))
+    return state.converted(release), metrics
 
 
 def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:

@@ -1,5 +1,9 @@
 """What can be shown of the accelerator paths on a CPU."""
 
+import functools
+import re
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +12,11 @@ from jax.test_util import check_grads
 
 import jaxgpt
 from jaxgpt.model import attention, backends
+from jaxgpt.model.programs import Tuning, program
 from jaxgpt.sampling.decode import Request, by_layer, prefill, write_cached, write_sliding
 from jaxgpt.sampling.pick import Picking
 from jaxgpt.training import loss, placement
 from jaxgpt.training.loop import Trainer
-from jaxgpt.training.stretch import run_stretch
 
 CONFIG = jaxgpt.preset(
     "makemore", model={"layers": 2, "width": 32}, train={"batch": 8, "steps": 60}
@@ -63,11 +67,31 @@ def test_attention_in_blocks_equals_the_plain_path(batch, patch):
     assert (blocks != plain).any()
 
 
-def test_the_tangent_rule_of_matmul_is_that_of_a_plain_product():
+@pytest.mark.parametrize("both", [False, True])
+@pytest.mark.parametrize(("leading", "columns"), [((), 2), ((), 5), ((2,), 2), ((2,), 5)])
+def test_the_tangent_rule_of_matmul_is_that_of_a_plain_product(both, leading, columns):
     normal = np.random.default_rng(0).standard_normal
-    for columns in (2, 5):
-        a, b = normal((2, 4, 3), np.float32), normal((2, 3, columns), np.float32)
-        check_grads(backends.upright_matmul, (a, b), order=2, atol=0.01, rtol=0.01)
+    a, b = normal((*leading, 4, 3), np.float32), normal((*leading, 3, columns), np.float32)
+    product = functools.partial(backends.upright_matmul, both=both)
+    check_grads(product, (a, b), order=2, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("inlined", ["sums", "products"])
+def test_inlining_changes_only_rounding(batch, inlined):
+    params = jaxgpt.gpt_init(jax.random.key(0), CONFIG.model)
+    slope = program()(lambda p: jax.value_and_grad(loss.total_loss)(p, batch, CONFIG.model))
+    chex.assert_trees_all_close(slope(Tuning(inlined))(params), slope(Tuning())(params), atol=1e-4)
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_tiny_step_calls_no_library(dataset, members):
+    """One transposed factor would send its product to Eigen, at several times the cost."""
+    trainer = Trainer([jaxgpt.preset("microgpt")] * members, dataset)
+    feed = trainer.feeder.feed(trainer.seeds, 0, 1)
+    text = trainer.advance.lower(trainer.blank(), feed, trainer.layout).compile().as_text()
+    contracted = re.findall(r"lhs_contracting_dims={(\d)}.*?rhs_contracting_dims={(\d)}", text)
+    assert {int(left) - int(right) for left, right in contracted} == {1}
+    assert "ynn_fusion" not in text
 
 
 def test_one_hot_lookups_equal_gathers(batch, patch):
@@ -102,7 +126,7 @@ def test_rematerialisation_saves_memory():
 
 def lowered(config, dataset):
     trainer = Trainer([config], dataset)
-    return run_stretch.lower(trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout)
+    return trainer.advance.lower(trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout)
 
 
 def test_the_program_does_not_grow_with_depth_and_donates_its_state(dataset):
@@ -137,7 +161,7 @@ def test_the_step_and_the_sampler_lower_for_accelerators(dataset, patch, target,
     ids, one = np.zeros((2, 16), np.int32), np.int32(1)
     request = Request(ids[:, 0], np.zeros(2, bool), np.zeros((4, 2), np.float32), one, one, picking)
     programs = [
-        (run_stretch, trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout),
+        (trainer.advance, trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout),
         (write_cached, params, caches, one, request, model),
         (write_sliding, params, ids, request, model),
     ]

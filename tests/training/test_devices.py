@@ -50,7 +50,8 @@ def test_full_sharding_cuts_up_weights_and_moments():
 import jax, jaxgpt
 from jaxgpt.training.loop import Layout, Trainer
 config = jaxgpt.preset("makemore", model={"layers": 1, "width": 128}, train={"sharding": "full"})
-trainer = Trainer([config], jaxgpt.load_dataset(config.data), Layout.of(config.train, config.model))
+dataset = jaxgpt.load_dataset(config.data)
+trainer = Trainer([config], dataset, Layout.of(config.train, config.model, dataset.train))
 trainer.begin()
 list(trainer.run(1))
 leaves = jax.tree.leaves(trainer.state)

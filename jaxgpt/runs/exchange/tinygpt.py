@@ -22,7 +22,7 @@ from jaxgpt.runs.exchange.arrays import check_expressible, checked
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.training.loop import Progress
-from jaxgpt.training.optimizers import init_optimizer, optimizer_layout
+from jaxgpt.training.optimizers import hold, init_optimizer, release
 
 log = logging.getLogger("jaxgpt")
 
@@ -97,7 +97,7 @@ def read(path: Path, out: Path, changes: dict[str, Any]) -> Run:
             config.data.path,
         )
         return store_run(out, config, tokenizer, params, progress, source=path.name)
-    mu, nu = (optimizer_layout(part, config.model, config.optim)[0] for part in (mu, nu))
+    mu, nu = (hold(part, config.model, config.optim.name) for part in (mu, nu))
     fresh = init_optimizer(params, config.model, config.optim)
     optimizer = optax.tree.set(fresh, count=np.int32(export.steps), mu=mu, nu=nu)
     dataset = load_dataset(config.data, tokenizer)
@@ -163,8 +163,7 @@ def adam_state(run: Run) -> tuple[Params, Params, Params, int]:
         if found := Checkpoints(directory.checkpoints).load(lambda progress: shapes):
             arrays, [progress] = found
             state = jax.tree.unflatten(jax.tree.structure(blank), arrays["optimizer"])
-            _, restore = optimizer_layout(run.params, model, optim)
-            mu, nu = (restore(optax.tree.get(state, name)) for name in ("mu", "nu"))
+            mu, nu = (release(optax.tree.get(state, x), model, optim.name) for x in ("mu", "nu"))
             return arrays["params"], mu, nu, progress.step
     log.warning("The kept model has no Adam moments, so the export starts from step 0 without.")
     zeros = jax.tree.map(np.zeros_like, run.params)

@@ -1,0 +1,58 @@
+"""A CPU's cores as devices of their own.
+
+Cores that share each kernel of a small model spend their time waiting for each other. Cores that
+each take some rows through the whole pass meet only once a step.
+"""
+
+import math
+import os
+
+import jax
+
+from jaxgpt.errors import UserError
+from jaxgpt.model.backends import platform
+
+# Each device also sums the gradients and updates all the weights. These keep that worth its while.
+LEAST_TOKENS = 96
+LEAST_WORK = 2**23
+MOST_COPIED_PARAMETERS = 2**23
+# XLA would end a process that is suspended for 40 seconds while its devices exchange gradients.
+PATIENCE = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=-1 "
+    "--xla_cpu_collective_call_terminate_timeout_seconds=-1"
+)
+
+_divided = False
+
+
+def count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def divide_cpu() -> None:
+    """Give JAX a CPU device for each core, for `train` and `evaluate` to use where that is faster.
+
+    This sets global JAX options, unless the user has chosen a number of CPU devices.
+    """
+    global _divided
+    flags = os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] >= 0 or "host_platform_device_count" in flags:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", count())
+    except RuntimeError:
+        raise UserError("JAX has already started; call divide_cpu() before all else") from None
+    os.environ["XLA_FLAGS"] = f"{PATIENCE} {flags}".strip()
+    _divided = True
+
+
+def divided() -> bool:
+    """Whether the devices come from `divide_cpu`. Those that a user asks for are all used."""
+    return _divided and platform() == "cpu"
+
+
+def worthwhile(parameters: int, rows: int, tokens: float) -> int:
+    """How many cores should share a pass of so many `rows` and `tokens`."""
+    limits = (tokens / LEAST_TOKENS, tokens * parameters / LEAST_WORK)
+    most = max(1, int(min(count(), MOST_COPIED_PARAMETERS / parameters, *limits)))
+    return math.ceil(rows / math.ceil(rows / most))  # No more than shorten the longest share.
