@@ -1,6 +1,7 @@
 """Where a backend wants the same mathematics written another way."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
@@ -21,6 +22,10 @@ keep = jax.lax.optimization_barrier
 
 def platform() -> str:
     return jax.default_backend()
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def true_float32(function: Function) -> Function:
@@ -46,6 +51,8 @@ def lookup(table: Array, ids: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for [..., M, K] and [..., K, N], with equal leading axes."""
+    if INLINED.value != "nothing" and a.ndim > 2 and a.shape[-2] == 1:
+        return (a.mT * b).sum(-2, keepdims=True)  # One query per head: several times faster so.
     if INLINED.value == "products":
         return upright_matmul(a, b, True)
     old_cpu = platform() == "cpu" and jax.__version_info__ < (0, 11)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxgpt.config import Model
 from jaxgpt.model.attention import View, causal_view
 from jaxgpt.model.gpt import Cache, block, embed, unembed, unstack
+from jaxgpt.model.programs import program
 from jaxgpt.model.specs import Params
 from jaxgpt.sampling.pick import Picking, distribution, pick
 
@@ -87,7 +88,7 @@ def prefill(
     return jax.tree.map(lambda cache: jnp.repeat(cache, rows, axis=0), caches)
 
 
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="caches")
+@program(static_argnames="model", donate_argnames="caches")
 def write_cached(
     params: Params, caches: list[Cache], position: Array, request: Request, model: Model
 ) -> tuple[Written, list[Cache]]:
@@ -102,7 +103,7 @@ def write_cached(
     return write(advance, caches, request)
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@program(static_argnames="model")
 def write_sliding(params: Params, window: Array, request: Request, model: Model) -> Written:
     """`window` [B, context] holds the tokens before `request.last`.
 

@@ -1,6 +1,6 @@
 """Continuing a prompt of token ids: any count and length, from a few compiled shapes."""
 
-import os
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 from jaxgpt.config import Model, Sample
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError
+from jaxgpt.model.backends import core_count, platform
 from jaxgpt.model.gpt import check_tokens
+from jaxgpt.model.programs import Tuning
 from jaxgpt.model.specs import Params
 from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_sliding
 from jaxgpt.sampling.pick import Picking
@@ -25,6 +27,8 @@ SLIDING_TOKENS = 4096
 # Parameters × tokens that take no noticeable time. Rows within this are free, so that small
 # models need few programs for all counts.
 FREE_WORK = 2**23
+# Up to this size, a core that takes its own rows is faster than one that shares each kernel.
+SMALL_MODEL = 2**22
 
 
 class Generated(NamedTuple):
@@ -77,6 +81,16 @@ def groups(rows: NDArray, most: int, work: int) -> NDArray:
     return np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
 
 
+def write_each(write: Callable[[NDArray, bool], None], batches: NDArray, together: bool) -> None:
+    """Write each group of rows; if `together`, on a thread for each core."""
+    if together and len(batches) > 1:
+        with ThreadPoolExecutor(core_count()) as pool:
+            list(pool.map(lambda rows: write(rows, len(batches) >= core_count()), batches))
+    else:
+        for rows in batches:
+            write(rows, False)
+
+
 class Writer:
     """The growing output. Time is the first axis, so that lengths never reached take no memory."""
 
@@ -121,35 +135,39 @@ class Writer:
         size = min(span, max(64, round_up(known)))
         head = np.pad(self.prompt[:-1], (0, size - known))[None] if known else None
 
-        def write(rows: NDArray) -> None:
+        def write(rows: NDArray, busy: bool) -> None:
+            advance = write_cached(Tuning.of(model, len(rows), busy))
             caches = prefill(self.params, head, len(rows), span, model)
             for at in range(0, length, CHUNK):
                 request = self.request(rows, at, length)
                 if request.done.all():
                     break
                 position = np.int32(known + at)
-                written, caches = write_cached(self.params, caches, position, request, model)
+                written, caches = advance(self.params, caches, position, request, model)
                 self.take(rows, at, request.steps, written)
 
         most = min(MOST_ROWS, CACHE_NUMBERS // (2 * model.layers * model.width * span))
         batches = groups(chosen, most, self.parameters)
-        if len(batches) < 16 or most < MOST_ROWS:
-            list(map(write, batches))
-        else:  # One small program does not fill the cores, and the host has its share to do.
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-                list(pool.map(write, batches))
+        write_each(write, batches, together=len(batches) >= 16 and most == MOST_ROWS)
 
     def sliding(self, first: int) -> None:
         context, length = self.model.context, len(self.tokens)
-        most, work = SLIDING_TOKENS // context, self.parameters * context
+        work = self.parameters * context
+        together = platform() == "cpu" and 32 * work > FREE_WORK and self.parameters <= SMALL_MODEL
+
+        def write(at: int, rows: NDArray, busy: bool) -> None:
+            advance = write_sliding(Tuning.of(self.model, len(rows) * context, busy))
+            window = self.history(rows, at, context + 1)[:, :-1]
+            request = self.request(rows, at, length)
+            self.take(rows, at, request.steps, advance(self.params, window, request, self.model))
+
         for at in range(first, length, CHUNK):
-            if self.done.all():
+            if not len(rows := np.flatnonzero(~self.done)):
                 break
-            for rows in groups(np.flatnonzero(~self.done), most, work):
-                window = self.history(rows, at, context + 1)[:, :-1]
-                request = self.request(rows, at, length)
-                written = write_sliding(self.params, window, request, self.model)
-                self.take(rows, at, request.steps, written)
+            most = SLIDING_TOKENS // context
+            if together:
+                most = min(most, round_up(-(-len(rows) // core_count()), bits=3))
+            write_each(functools.partial(write, at), groups(rows, most, work), together)
 
     def history(self, rows: NDArray, at: int, count: int) -> NDArray:
         """The last `count` tokens [B, count] of prompt and output, before output number `at`."""

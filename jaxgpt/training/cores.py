@@ -10,7 +10,7 @@ import os
 import jax
 
 from jaxgpt.errors import UserError
-from jaxgpt.model.backends import platform
+from jaxgpt.model.backends import core_count, platform
 
 # Each device also sums the gradients and updates all the weights. These keep that worth its while.
 LEAST_TOKENS = 96
@@ -25,10 +25,6 @@ PATIENCE = (
 _divided = False
 
 
-def count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def divide_cpu() -> None:
     """Give JAX a CPU device for each core, for `train` and `evaluate` to use where that is faster.
 
@@ -39,7 +35,7 @@ def divide_cpu() -> None:
     if jax.config.values["jax_num_cpu_devices"] >= 0 or "host_platform_device_count" in flags:
         return
     try:
-        jax.config.update("jax_num_cpu_devices", count())
+        jax.config.update("jax_num_cpu_devices", core_count())
     except RuntimeError:
         raise UserError("JAX has already started; call divide_cpu() before all else") from None
     os.environ["XLA_FLAGS"] = f"{PATIENCE} {flags}".strip()
@@ -54,5 +50,5 @@ def divided() -> bool:
 def worthwhile(parameters: int, rows: int, tokens: float) -> int:
     """How many cores should share a pass of so many `rows` and `tokens`."""
     limits = (tokens / LEAST_TOKENS, tokens * parameters / LEAST_WORK)
-    most = max(1, int(min(count(), MOST_COPIED_PARAMETERS / parameters, *limits)))
+    most = max(1, int(min(core_count(), MOST_COPIED_PARAMETERS / parameters, *limits)))
     return math.ceil(rows / math.ceil(rows / most))  # No more than shorten the longest share.

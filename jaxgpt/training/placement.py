@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgpt.config import Model, Train
 from jaxgpt.data.dataset import Split
 from jaxgpt.errors import UserError
-from jaxgpt.model.backends import platform
+from jaxgpt.model.backends import core_count, platform
 from jaxgpt.model.init import count_parameters, gpt_specs
 from jaxgpt.model.programs import Tuning
 from jaxgpt.model.specs import MATRICES, is_spec
@@ -79,7 +79,7 @@ class Layout(NamedTuple):
 
     def tuning(self, model: Model, tokens: int, cohort: bool) -> Tuning:
         """For passes over `tokens` in all. A cohort has others beside it on the other cores."""
-        busy = cohort or self.devices >= cores.count()
+        busy = cohort or self.devices >= core_count()
         return Tuning.of(model, tokens // self.devices, busy)
 
     def sharding(self, shape: tuple[int, ...], axis: int | None) -> NamedSharding:
@@ -175,7 +175,7 @@ class Capacity(NamedTuple):
             return cls(devices, 1, 2**35, 4096)
         # A thread a core on one device is as fast as a device a core, and sets nothing global.
         devices = devices[:1] if cores.divided() else devices
-        return cls(devices, max(cores.count() // len(devices), 1), 2**22, 16)
+        return cls(devices, max(core_count() // len(devices), 1), 2**22, 16)
 
     @property
     def workers(self) -> int:

@@ -162,8 +162,8 @@ def test_the_step_and_the_sampler_lower_for_accelerators(dataset, patch, target,
     request = Request(ids[:, 0], np.zeros(2, bool), np.zeros((4, 2), np.float32), one, one, picking)
     programs = [
         (trainer.advance, trainer.blank(), trainer.feeder.feed([0], 0, 1), trainer.layout),
-        (write_cached, params, caches, one, request, model),
-        (write_sliding, params, ids, request, model),
+        (write_cached(Tuning()), params, caches, one, request, model),
+        (write_sliding(Tuning()), params, ids, request, model),
     ]
     for function, *arguments in programs:
         text = jax.export.export(function, platforms=[target])(*arguments).mlir_module()
