@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxgpt.config import Model
 from jaxgpt.model import backends
@@ -44,7 +44,7 @@ def exponentials(q: Array, k: Array, mask: Array) -> tuple[Array, Array]:
     scores = backends.matmul(q, k.mT).astype(jnp.float32) * q.shape[-1] ** -0.5
     # As a matrix: XLA's CPU reductions are several times slower across axes of length 1.
     rows = jnp.where(mask, scores, -1e30).reshape(-1, scores.shape[-1])
-    exps = jnp.exp(rows - lax.stop_gradient(rows.max(-1, keepdims=True)))
+    exps = jnp.exp(rows - backends.row_max(rows))
     return exps.reshape(scores.shape), 1 / exps.sum(-1).reshape(*scores.shape[:-1], 1)
 
 

@@ -101,6 +101,20 @@ def spread_tangent(rows: int, primals: tuple[Array], tangents: tuple[Array]) -> 
     return spread_by_product(*primals, rows), jnp.einsum("km,kn->mn", ones, keep(padded))
 
 
+def row_max(x: Array) -> Array:
+    """The largest of each row of a float32 matrix [N, 1], as a constant to the gradient."""
+    x = jax.lax.stop_gradient(x)
+    if INLINED.value == "nothing":
+        return x.max(-1, keepdims=True)
+
+    def ordered(bits: Array) -> Array:
+        """Between a float's bits and an integer of the same rank, both ways."""
+        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+    # XLA's own maximum minds NaN one number at a time; of integers it takes a vector at once.
+    return ordered(ordered(x.view(jnp.int32)).max(-1, keepdims=True)).view(jnp.float32)
+
+
 def most_logits() -> int:
     """How many logits the loss may hold at once."""
     return 2**24 if platform() == "cpu" else 2**28

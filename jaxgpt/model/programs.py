@@ -10,6 +10,7 @@ import jax
 from jaxgpt.config import Model
 from jaxgpt.model import backends
 from jaxgpt.model.backends import Inlined
+from jaxgpt.model.init import count_parameters
 
 ON_GPU: dict[str, Any] = {
     # Atomics and autotuning would make a run differ from its own repeat.
@@ -23,7 +24,7 @@ ON_CPU: dict[str, Any] = {
 }
 INLINING: dict[Inlined, dict[str, Any]] = {
     "nothing": {},
-    # XLA fuses its own sums with their neighbours, which saves a twentieth if they are short.
+    # XLA fuses its own sums with their neighbours, which saves 5 to 10% of a step.
     "sums": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
     # A call into a library takes longer than a tiny product. Without YNNPACK and Eigen's threads
     # XLA writes the products out too, which halves a microgpt step.
@@ -38,6 +39,13 @@ INLINING: dict[Inlined, dict[str, Any]] = {
 NARROW, SHORT = 32, 128
 # Beyond this, a tiny model's pass gains more from a second core.
 FEW_TOKENS = 1024
+# A larger model needs sums that are pairwise, for precision, and shared between cores.
+MOST_INLINED = 2**23
+
+
+@functools.lru_cache
+def is_large(model: Model) -> bool:
+    return count_parameters(model) > MOST_INLINED
 
 
 class Tuning(NamedTuple):
@@ -52,10 +60,10 @@ class Tuning(NamedTuple):
         """For passes of `tokens` on each device, with the other cores `busy` or free to help."""
         if backends.platform() != "cpu":
             return cls()
-        if max(model.vocab_size, model.context) > SHORT:
+        if is_large(model):
             return cls("nothing", busy)
-        narrow = model.width <= NARROW and model.mlp_ratio * model.width <= SHORT
-        if narrow and (busy or tokens <= FEW_TOKENS):
+        sides = (model.vocab_size, model.context, model.mlp_ratio * model.width)
+        if model.width <= NARROW and max(sides) <= SHORT and (busy or tokens <= FEW_TOKENS):
             return cls("products", True)
         return cls("sums", busy)
 
@@ -64,7 +72,7 @@ class Tuning(NamedTuple):
         unwanted = {
             # Handing half a kernel to a core that is busy costs a twentieth of a step.
             "cpu-parallel-task-assigner": self.serial,
-            # A short sum is not worth several kernels.
+            # It would cut each sum into several kernels.
             "tree_reduction_rewriter": self.inlined != "nothing",
             # On jax 0.10 it can give a product a layout at which the compiler aborts.
             "simplification after layout assignment": self.inlined != "nothing",

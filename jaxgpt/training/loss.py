@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxgpt.config import Model
 from jaxgpt.data.packing import PADDING, Batch
 from jaxgpt.model.attention import causal_view
-from jaxgpt.model.backends import most_logits
+from jaxgpt.model.backends import most_logits, row_max
 from jaxgpt.model.gpt import check_tokens, features, unembed
 from jaxgpt.model.specs import Params
 
@@ -30,7 +30,7 @@ def total_loss(
     def summed(part: tuple[Array, Array]) -> Array:
         x, targets = part
         logits = unembed(params, x.reshape(-1, model.width), model)
-        logits -= jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+        logits -= row_max(logits)
         targets = targets.ravel()
         chosen = jnp.where(targets[:, None] == jnp.arange(model.vocab_size)[None], logits, 0)
         # Not through log_softmax, whose gradient takes two more passes over the logits.
