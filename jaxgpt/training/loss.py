@@ -34,8 +34,8 @@ def total_loss(
         targets = targets.ravel()
         chosen = jnp.where(targets[:, None] == jnp.arange(model.vocab_size)[None], logits, 0)
         # Not through log_softmax, whose gradient takes two more passes over the logits.
-        losses = jnp.log(jnp.exp(logits).sum(-1)) - chosen.sum(-1)
-        return jnp.where(targets == PADDING, 0, losses).sum()
+        normaliser = jnp.log(jnp.exp(logits).sum(-1))
+        return jnp.where(targets == PADDING, 0, normaliser).sum() - chosen.sum()
 
     needed = min(rows * length * model.vocab_size / most_logits(), length)
     parts = next(n for n in range(1, length + 1) if n >= needed and length % n == 0)

@@ -175,7 +175,7 @@ class Capacity(NamedTuple):
             return cls(devices, 1, 2**35, 4096)
         # A thread a core on one device is as fast as a device a core, and sets nothing global.
         devices = devices[:1] if cores.divided() else devices
-        return cls(devices, max(core_count() // len(devices), 1), 2**22, 16)
+        return cls(devices, max(core_count() // len(devices), 1), 2**22, 8)
 
     @property
     def workers(self) -> int:
