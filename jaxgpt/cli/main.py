@@ -1,6 +1,5 @@
 """The `jaxgpt` command."""
 
-import contextlib
 import gc
 import logging
 import os
@@ -55,8 +54,9 @@ def main(arguments: Sequence[str]) -> int:
         if args.command not in WITHOUT_JAX:
             jaxgpt.enable_cache()
         if args.command in ("train", "eval") and not getattr(args, "coordinator", None):
-            with contextlib.suppress(UserError):  # A caller of `main` may have started JAX.
-                jaxgpt.divide_cpu()
+            from jaxgpt.training.cores import divide_cpu
+
+            divide_cpu()
         hosts.join(args)
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)

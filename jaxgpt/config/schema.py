@@ -131,7 +131,7 @@ class Train(Section, frozen=True):
     save_every: Annotated[Natural, doc("steps between checkpoints; 0: by the clock")] = 0
     keep: Annotated[Literal["last", "best"], doc("which model the run stands for")] = "last"
     remat: Annotated[bool, doc("recompute each block in the backward pass, to save memory")] = False
-    devices: Annotated[Natural, doc("how many devices to use; 0 for all")] = 0
+    devices: Annotated[Natural, doc("how many devices to use; 0 for all that help")] = 0
     sharding: Annotated[
         Literal["data", "full"], doc("split the batch, or the weights and moments too")
     ] = "data"

@@ -9,7 +9,6 @@ import os
 
 import jax
 
-from jaxgpt.errors import UserError
 from jaxgpt.model.backends import core_count, platform
 
 # Each device also sums the gradients and updates all the weights. These keep that worth its while.
@@ -25,21 +24,23 @@ PATIENCE = (
 _divided = False
 
 
-def divide_cpu() -> None:
+def divide_cpu() -> bool:
     """Give JAX a CPU device for each core, for `train` and `evaluate` to use where that is faster.
 
-    This sets global JAX options, unless the user has chosen a number of CPU devices.
+    This sets global JAX options, unless the user has chosen a number of CPU devices. It
+    gives False if JAX has already started.
     """
     global _divided
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] >= 0 or "host_platform_device_count" in flags:
-        return
+        return True
     try:
         jax.config.update("jax_num_cpu_devices", core_count())
     except RuntimeError:
-        raise UserError("JAX has already started; call divide_cpu() before all else") from None
+        return False
     os.environ["XLA_FLAGS"] = f"{PATIENCE} {flags}".strip()
     _divided = True
+    return True
 
 
 def divided() -> bool:

@@ -172,3 +172,12 @@ def test_a_broken_model_gives_an_error_and_not_junk(settings):
     params = params | {"token": np.full_like(params["token"], np.nan)}
     with pytest.raises(jaxgpt.UserError, match="not finite"):
         jaxgpt.sample_text(params, LETTERS, jaxgpt.override(config, sample=settings))
+
+
+def test_rows_slide_alike_on_threads_of_their_own(monkeypatch):
+    alone = generate("rope", count=7, length=50)
+    monkeypatch.setattr(jaxgpt.sampling.generate, "FREE_WORK", 0)
+    monkeypatch.setattr(jaxgpt.sampling.generate, "core_count", lambda: 3)
+    together = generate("rope", count=7, length=50)
+    np.testing.assert_array_equal(together.tokens, alone.tokens)
+    np.testing.assert_allclose(together.probabilities, alone.probabilities, atol=1e-5)

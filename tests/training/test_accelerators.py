@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from jax.test_util import check_grads
 
 import jaxgpt
@@ -92,6 +95,13 @@ def test_a_tiny_step_calls_no_library(dataset, members):
     contracted = re.findall(r"lhs_contracting_dims={(\d)}.*?rhs_contracting_dims={(\d)}", text)
     assert {int(left) - int(right) for left, right in contracted} == {1}
     assert "ynn_fusion" not in text
+
+
+@given(arrays(np.float32, (3, 5), elements=st.floats(width=32, allow_nan=False)))
+def test_the_maximum_through_integers_is_the_maximum(rows):
+    with backends.INLINED("sums"):
+        largest = backends.row_max(jnp.asarray(rows))
+    np.testing.assert_array_equal(largest, rows.max(-1, keepdims=True))
 
 
 def test_one_hot_lookups_equal_gathers(batch, patch):
