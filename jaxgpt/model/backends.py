@@ -54,9 +54,23 @@ def matmul(a: Array, b: Array) -> Array:
     if INLINED.value != "nothing" and a.ndim > 2 and a.shape[-2] == 1:
         return (a.mT * b).sum(-2, keepdims=True)  # One query per head: several times faster so.
     if INLINED.value == "products":
-        return upright_matmul(a, b, True)
+        return padded_matmul(a, b)
     old_cpu = platform() == "cpu" and jax.__version_info__ < (0, 11)
     return upright_matmul(a, b, False) if old_cpu else a @ b
+
+
+def padded_matmul(a: Array, b: Array) -> Array:
+    """With zeros that make each row 1, 2, 4, 8 or a multiple of 16 long.
+
+    On jax 0.10, LLVM never finishes writing out some products whose rows have another length.
+    """
+    inner, columns = (-size % min(16, 1 << (size - 1).bit_length()) for size in b.shape[-2:])
+    if not inner and not columns:
+        return upright_matmul(a, b, True)
+    leading = [(0, 0)] * (a.ndim - 2)
+    wide_a = jnp.pad(a, [*leading, (0, 0), (0, inner)])
+    wide_b = jnp.pad(b, [*leading, (0, inner), (0, columns)])
+    return upright_matmul(wide_a, wide_b, True)[..., : b.shape[-1]]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgpt.config import Model
 from jaxgpt.errors import UserError
 from jaxgpt.model.attention import View, attend, attention_weights, causal_view, rotate
-from jaxgpt.model.backends import lookup, true_float32
+from jaxgpt.model.backends import lookup, matmul, true_float32
 from jaxgpt.model.layers import MLPS, linear, norm, rms_norm
 from jaxgpt.model.specs import Params
 
@@ -67,7 +67,7 @@ def self_attention(
     if keys is None:
         mixed = attend(q, k, v, view, model)
     else:
-        mixed = dropout(attention_weights(q, k, view.mask, model), keys, 0, model) @ v
+        mixed = matmul(dropout(attention_weights(q, k, view.mask, model), keys, 0, model), v)
     return linear(p["project"], mixed.swapaxes(1, 2).reshape(B, T, D)), Seen(q, (k, v))
 
 

@@ -9,8 +9,11 @@ import jax
 
 from jaxgpt.config import Model
 from jaxgpt.model import backends
+from jaxgpt.model.attention import ATTENTIONS
 from jaxgpt.model.backends import Inlined
 from jaxgpt.model.init import count_parameters
+from jaxgpt.model.layers import ACTIVATIONS, MLPS, NORMS
+from jaxgpt.model.registry import Registry
 
 ON_GPU: dict[str, Any] = {
     # Atomics and autotuning would make a run differ from its own repeat.
@@ -48,6 +51,14 @@ def is_large(model: Model) -> bool:
     return count_parameters(model) > MOST_INLINED
 
 
+def is_tiny(model: Model) -> bool:
+    """A plugin rules that out, since its products may not go through `backends.padded_matmul`."""
+    tables: list[Registry] = [NORMS, ACTIVATIONS, MLPS, ATTENTIONS]
+    built_in = all(getattr(model, t.key.removeprefix("model.")) in t.built_in for t in tables)
+    sides = (model.vocab_size, model.context, model.mlp_ratio * model.width)
+    return built_in and model.width <= NARROW and max(sides) <= SHORT
+
+
 class Tuning(NamedTuple):
     """How a program is compiled for a CPU."""
 
@@ -56,14 +67,16 @@ class Tuning(NamedTuple):
     """Whether each kernel stays on one core."""
 
     @classmethod
-    def of(cls, model: Model, tokens: int, busy: bool = False) -> "Tuning":
-        """For passes of `tokens` on each device, with the other cores `busy` or free to help."""
+    def of(cls, model: Model, tokens: int, busy: bool = False, plain: bool = True) -> "Tuning":
+        """For passes of `tokens` on each device, with the other cores `busy` or free to help.
+
+        `plain` promises that the program has no matrix products beyond the model's.
+        """
         if backends.platform() != "cpu":
             return cls()
         if is_large(model):
             return cls("nothing", busy)
-        sides = (model.vocab_size, model.context, model.mlp_ratio * model.width)
-        if model.width <= NARROW and max(sides) <= SHORT and (busy or tokens <= FEW_TOKENS):
+        if plain and is_tiny(model) and (busy or tokens <= FEW_TOKENS):
             return cls("products", True)
         return cls("sums", busy)
 

@@ -19,6 +19,7 @@ from jaxgpt.model.specs import Params
 from jaxgpt.training.evaluation import Evaluator
 from jaxgpt.training.feed import Feed, Feeder
 from jaxgpt.training.memory import check_fits, needed_bytes
+from jaxgpt.training.optimizers import OPTIMIZERS
 from jaxgpt.training.placement import Layout
 from jaxgpt.training.step import Recipe, State, start
 from jaxgpt.training.stretch import run_stretch
@@ -89,7 +90,9 @@ class Trainer:
         self.feeder = feeder = Feeder(config, dataset.train, len(configs), devices)
         copies = len(configs) * layout.sharing_memory
         check_fits(copies * needed_bytes(config, feeder.rows // devices, width, devices))
-        self.advance = run_stretch(layout.tuning(config.model, feeder.rows * width, self.cohort))
+        plain = OPTIMIZERS[config.optim.name].elementwise
+        tuning = layout.tuning(config.model, feeder.rows * width, self.cohort, plain)
+        self.advance = run_stretch(tuning)
         self.validate = Evaluator(dataset.valid, config.model, layout)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
         every = config.train.eval_every

@@ -77,10 +77,10 @@ class Layout(NamedTuple):
         """How many of the devices draw on one memory."""
         return len(self.mesh.local_devices) if self.mesh and platform() == "cpu" else 1
 
-    def tuning(self, model: Model, tokens: int, cohort: bool) -> Tuning:
+    def tuning(self, model: Model, tokens: int, cohort: bool, plain: bool = True) -> Tuning:
         """For passes over `tokens` in all. A cohort has others beside it on the other cores."""
         busy = cohort or self.devices >= core_count()
-        return Tuning.of(model, tokens // self.devices, busy)
+        return Tuning.of(model, tokens // self.devices, busy, plain)
 
     def sharding(self, shape: tuple[int, ...], axis: int | None) -> NamedSharding:
         assert self.mesh

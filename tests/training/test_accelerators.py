@@ -97,6 +97,19 @@ def test_a_tiny_step_calls_no_library(dataset, members):
     assert "ynn_fusion" not in text
 
 
+def test_products_are_written_out_only_at_row_lengths_that_compile(dataset):
+    """On jax 0.10 a product such as [16, 16] @ [16, 28] compiles until memory runs out."""
+    odd = {"vocab_size": 28, "width": 12, "heads": 2, "context": 7, "dropout": 0.1, "tied": True}
+    config = jaxgpt.preset("microgpt", model=odd)
+    trainer = Trainer([config], dataset)
+    text = lowered(config, dataset).compile().as_text()
+    results = re.findall(r"(\d+)\]\S* dot\(", text)
+    assert set(map(int, results)) <= {8, 16, 32, 48}
+    assert len(results) > 15
+    muon = Trainer([jaxgpt.override(config, optim={"name": "muon"})], dataset)
+    assert muon.advance is not trainer.advance
+
+
 @given(arrays(np.float32, (3, 5), elements=st.floats(width=32, allow_nan=False)))
 def test_the_maximum_through_integers_is_the_maximum(rows):
     with backends.INLINED("sums"):

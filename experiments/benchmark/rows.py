@@ -1,0 +1,203 @@
+"""The work that is timed: each row's command, its figure and its peer."""
+
+import argparse
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from timing import Finished, flags, run
+
+import jaxgpt
+
+SHAPES = {
+    "step-narrow": {"model.width": 32, "model.context": 16, "train.batch": 32, "train.steps": 400},
+    "step-wide": {"model.width": 512, "model.layers": 2, "train.batch": 8, "train.steps": 20},
+    "step-long": {"model.context": 512, "train.batch": 2, "train.steps": 30},
+    "step-word": {"data.tokenizer": "word", "train.steps": 30},
+    "step-bpe": {"data.tokenizer": "bpe", "train.steps": 40},
+}
+QUICK = ("--sample.count=0", "--data.valid=0.002")
+RATES = [0.001, 0.002, 0.003, 0.005, 0.01, 0.015, 0.02, 0.03]
+NAMES_PER_SECOND = """
+import jaxgpt, time
+jaxgpt.enable_cache()
+run = jaxgpt.train()
+run.sample(count=200_000)
+began = time.perf_counter()
+print(len(run.sample(count=200_000, seed=1)) ** -1 * (time.perf_counter() - began))
+"""
+DECODE = """
+import sys, time
+batch, length, prompt = int(sys.argv[2]), 64, "The meaning of life is"
+if sys.argv[1] == "transformers":
+    import transformers
+    name = "openai-community/gpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)([prompt] * batch, return_tensors="pt")
+    lengths = {"min_new_tokens": length, "max_new_tokens": length}
+    write = lambda: model.generate(**inputs, **lengths, do_sample=True, top_k=0)
+else:
+    import jaxgpt
+    jaxgpt.enable_cache()
+    run = jaxgpt.load(sys.argv[1])
+    options = {"temperature": 1, "top_k": 0, "top_p": 1}
+    write = lambda: run.sample(prompt=prompt, count=batch, length=length, **options)
+write()
+began = time.perf_counter()
+write()
+print((time.perf_counter() - began) / length)
+"""
+
+
+class Row(NamedTuple):
+    ours: Callable[[], Finished]
+    figure: Callable[[Finished], float] = lambda done: done.seconds
+    peer: Callable[[], float] | None = None
+    peer_name: str = ""
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.python, self.scratch = args.python, scratch
+        self.names = {"data.path": str(args.names.resolve())} if args.names else {}
+        self.text = {"data.path": str(args.text.resolve())}
+        self.peers: dict[Any, tuple[Callable[[], float], str]] = {}
+
+    def command(self, *arguments: Any, **env: str) -> Callable[[], Finished]:
+        return lambda: run([self.python, "-m", "jaxgpt", *arguments, "--json"], **env)
+
+    def cold(self, *arguments: Any) -> Finished:
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        return self.command(*arguments, JAX_COMPILATION_CACHE_DIR=folder)()
+
+    def torch(self, preset: str, settings: dict[str, Any]) -> tuple[Callable[[], float], str]:
+        import peer
+
+        config = jaxgpt.preset(preset, settings)
+        vocabulary = jaxgpt.load_dataset(config.data).tokenizer.vocab_size
+        config = jaxgpt.override(config, {"model.vocab_size": vocabulary})
+        if config not in self.peers:
+            step, how = peer.tuned(config, config.train.steps)
+            self.peers[config] = step, f"PyTorch, {how}"
+        return self.peers[config]
+
+    def step(self, preset: str, settings: dict[str, Any]) -> Row:
+        ours = self.command("train", "--preset", preset, *flags(settings), *QUICK)
+        return Row(
+            ours,
+            lambda d: d.json["tokens"] / d.json["tokens_per_second"] / d.json["step"],
+            *self.torch(preset, settings),
+        )
+
+    def study(self, name: str, seeds: int, rates: list[float], more: str = "") -> Path:
+        data = f"set.data.path = '{self.names['data.path']}'" if self.names else ""
+        path = self.scratch / f"{name}.toml"
+        path.write_text(
+            f"preset = 'microgpt'\nseeds = {seeds}\n{data}\ngrid.optim.lr = {rates}\n{more}"
+        )
+        return path
+
+    def sweep_step(self) -> Row:
+        """The time spent on steps, by a worker on each core, over all 256,000 of them."""
+        ours, steps = (
+            self.command("sweep", self.study("sweep", 32, RATES)),
+            256_000 * os.cpu_count(),
+        )
+        return Row(
+            ours, lambda d: d.json["train_seconds"] / steps, *self.torch("microgpt", self.names)
+        )
+
+    def makemore_sweep(self) -> Row:
+        settings = self.names | {"train.steps": 300}
+        lines = [f"set.{key} = {value!r}" for key, value in settings.items()]
+        path = self.scratch / "makemore.toml"
+        path.write_text("\n".join(["preset = 'makemore'", "seeds = 8", *lines]))
+        alone = self.command("train", "--preset=makemore", *flags(settings), "--sample.count=0")
+        return Row(
+            self.command("sweep", path),
+            lambda d: d.seconds / 8,
+            lambda: alone().seconds,
+            "jaxgpt train",
+        )
+
+    def sample(self) -> Row:
+        out = self.scratch / "nanogpt"
+        self.command(
+            "train", "--preset=nanogpt-cpu", *flags(self.text), "--stop-at=50", "--out", out
+        )()
+        return Row(self.command("sample", out, "--count=10", "--length=500"))
+
+    def decode(self, batch: int) -> Row:
+        if not (out := self.scratch / "gpt2").exists():
+            self.command("import", "openai-community/gpt2", "--out", out)()
+        return Row(
+            lambda: run([self.python, "-c", DECODE, out, batch]),
+            lambda done: float(done.output),
+            lambda: float(run([sys.executable, "-c", DECODE, "transformers", batch]).output),
+            "transformers",
+        )
+
+    def chores(self, times: int) -> dict[str, Callable[[], Row]]:
+        """Everything else, at so many `times` its usual size."""
+        text = self.scratch / f"text-{times}.txt"
+        text.write_bytes(Path(self.text["data.path"]).read_bytes() * times)
+        # Stopped at step 0, a run only starts and saves: 0.8 or 8 million parameters.
+        width = f"--model.width={128 if times == 1 else 408}"
+        saved = ("train", text.with_stem("text-1"), "--preset=nanogpt-cpu", width, "--stop-at=0")
+        saved += ("--sample.count=0", "--data.valid=0")
+
+        def on_run(name: str, train: tuple, then: Callable[[Path], tuple]) -> Row:
+            self.command(*train, "--out", out := self.scratch / f"{name}-{times}")()
+            return Row(self.command(*then(out)))
+
+        steps = f"--train.steps={1000 * times}"
+        deep = f"--model.layers={4 * times}"
+        rows = {
+            "eval": lambda: on_run("eval", ("train", text), lambda out: ("eval", out, text)),
+            "prepare": lambda: Row(self.command("prepare", text, "--out=corpus")),
+            "save": lambda: Row(self.command(*saved)),
+            "resume": lambda: on_run("resume", saved, lambda out: (*saved, "--out", out)),
+            "report": lambda: on_run("report", ("train", steps), lambda out: ("report", out)),
+            "compile": lambda: Row(lambda: self.cold(*saved[:3], deep, "--stop-at=1", *saved[5:])),
+        }
+        return {f"{name}-x{times}": row for name, row in rows.items()}
+
+    def rows(self) -> dict[str, Callable[[], Row]]:
+        tenth = flags(self.text | {"data.valid": 0.1, "data.test": 0})
+        arms = "[arms.relu]\n[arms.gelu]\nmodel.activation = 'gelu'"
+        return {
+            "step-microgpt": lambda: self.step("microgpt", self.names),
+            "step-makemore": lambda: self.step("makemore", self.names | {"train.steps": 1000}),
+            "step-nanogpt-cpu": lambda: self.step("nanogpt-cpu", self.text | {"train.steps": 200}),
+            **{
+                name: functools.partial(self.step, "nanogpt-cpu", self.text | shape)
+                for name, shape in SHAPES.items()
+            },
+            "step-sweep": self.sweep_step,
+            "train": lambda: Row(self.command("train", "--preset=microgpt", *flags(self.names))),
+            "train-cold": lambda: Row(lambda: self.cold("train")),
+            "train-lines": lambda: Row(self.command("train", "--preset=lines", *flags(self.names))),
+            "train-text": lambda: Row(self.command("train", "--preset=text", *tenth)),
+            "train-text-medium": lambda: Row(self.command("train", "--preset=text-medium", *tenth)),
+            "sweep-256": lambda: Row(self.command("sweep", self.study("sweep", 32, RATES))),
+            "sweep-4096": lambda: Row(self.command("sweep", self.study("large", 512, RATES))),
+            "sweep-makemore": self.makemore_sweep,
+            "compare": lambda: Row(
+                self.command(
+                    "compare", self.study("compare", 10, [0.001, 0.003, 0.01, 0.03, 0.1], arms)
+                )
+            ),
+            "sample-text": self.sample,
+            "sample-name": lambda: Row(
+                lambda: run([self.python, "-c", NAMES_PER_SECOND]), lambda d: float(d.output)
+            ),
+            "decode-gpt2-1": lambda: self.decode(1),
+            "decode-gpt2-16": lambda: self.decode(16),
+            "help": lambda: Row(lambda: run([self.python, "-m", "jaxgpt", "--help"])),
+            **self.chores(1),
+            **self.chores(10),
+        }
