@@ -23,6 +23,7 @@ COMMANDS = {
     for name, command in group.COMMANDS.items()
 }
 WITHOUT_JAX = ("report", "prepare")
+ON_ALL_CORES = ("train", "eval", "serve")
 
 
 class Notes(logging.Handler):
@@ -53,11 +54,11 @@ def main(arguments: Sequence[str]) -> int:
         args = build_parser().parse_args(arguments or ["--help"])
         if args.command not in WITHOUT_JAX:
             jaxgpt.enable_cache()
-        if args.command in ("train", "eval") and not getattr(args, "coordinator", None):
+        hosts.join(args)
+        if args.command in ON_ALL_CORES:
             from jaxgpt.training.cores import divide_cpu
 
             divide_cpu()
-        hosts.join(args)
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)
         output = COMMANDS[args.command][1](args)

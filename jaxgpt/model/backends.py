@@ -1,8 +1,10 @@
 """Where a backend wants the same mathematics written another way."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 import jax
@@ -12,6 +14,7 @@ from jax import Array
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_ONE_HOT = 1024
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 Inlined = Literal["nothing", "sums", "products"]
 INLINED = jax.make_user_context("nothing")
@@ -25,7 +28,14 @@ def platform() -> str:
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use. A container's quota can be far below the machine's."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        return min(cores, -(-quota // period))
+    return cores
 
 
 def true_float32(function: Function) -> Function:

@@ -27,12 +27,13 @@ _divided = False
 def divide_cpu() -> bool:
     """Give JAX a CPU device for each core, for `train` and `evaluate` to use where that is faster.
 
-    This sets global JAX options, unless the user has chosen a number of CPU devices. It
-    gives False if JAX has already started.
+    This sets global JAX options, unless the user has chosen a number of CPU devices or has
+    connected several processes. It gives False if JAX has already started.
     """
     global _divided
     flags = os.environ.get("XLA_FLAGS", "")
-    if jax.config.values["jax_num_cpu_devices"] >= 0 or "host_platform_device_count" in flags:
+    chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "host_platform_device_count" in flags
+    if chosen or jax.distributed.is_initialized():
         return True
     try:
         jax.config.update("jax_num_cpu_devices", core_count())
@@ -41,6 +42,14 @@ def divide_cpu() -> bool:
     os.environ["XLA_FLAGS"] = f"{PATIENCE} {flags}".strip()
     _divided = True
     return True
+
+
+def undivide_cpu() -> None:
+    """Undo that, before JAX starts."""
+    global _divided
+    if _divided:
+        jax.config.update("jax_num_cpu_devices", -1)
+        _divided = False
 
 
 def divided() -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxgpt.errors import UserError
+from jaxgpt.training.cores import undivide_cpu
 
 Item = TypeVar("Item")
 
@@ -26,6 +27,7 @@ def connect(coordinator: str, processes: int | None = None, process_id: int | No
     explicit = None not in (processes, process_id)
     if explicit and process_id not in range(processes or 0):
         raise UserError(f"the process id must be from 0 to below {processes}, not {process_id}")
+    undivide_cpu()  # Processes use all of their devices, whether that helps or not.
     # That service would swallow SIGTERM, which the processes here pass on between stretches.
     jax.config.update("jax_enable_preemption_service", False)
     try:

@@ -14,7 +14,8 @@ from jax import Array
 
 from jaxgpt.config import Config, Model, Optim
 from jaxgpt.data.packing import Batch
-from jaxgpt.model.init import gpt_init, label
+from jaxgpt.errors import UserError
+from jaxgpt.model.init import gpt_init, gpt_shapes, label
 from jaxgpt.model.specs import Params
 from jaxgpt.training.loss import checked_rows, count_targets, total_loss
 from jaxgpt.training.optimizers import apply_gradient, hold, init_optimizer, release
@@ -111,6 +112,9 @@ def start(recipe: Recipe, params: Params | None = None) -> State:
 
 def init_state(config: Config, params: Params | None = None) -> State:
     """The state before the first step, with fresh parameters unless some are given."""
+    expected = gpt_shapes(config.model)
+    if params is not None and jax.tree.map(np.shape, params) != jax.tree.map(np.shape, expected):
+        raise UserError("the parameters do not have this model's shapes; use their own config")
     return start(Recipe.of(config), params)
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import socket
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxgpt
+from jaxgpt.model import backends
 from jaxgpt.model.backends import core_count
 from jaxgpt.training import cores
 
@@ -55,6 +57,24 @@ def test_setup_divides_the_cpu_for_the_models_that_gain():
 def test_setup_leaves_the_users_devices_alone():
     chosen = python("-c", LAYOUTS, XLA_FLAGS="--xla_force_host_platform_device_count=3")
     assert chosen.split() == ["1", "3", "3", "1", "3", "3"]
+
+
+def test_connecting_undoes_the_division():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        connect = f"jaxgpt.connect('127.0.0.1:{probe.getsockname()[1]}', 1, 0)"
+    script = (
+        f"import jax, jaxgpt; jaxgpt.setup(); {connect}; jaxgpt.setup(); print(jax.device_count())"
+    )
+    assert python("-c", script).split()[-1] == "1"
+
+
+@pytest.mark.parametrize(("quota", "limited"), [("50000 100000\n", True), ("max 100000\n", False)])
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, limited):
+    monkeypatch.setattr(backends, "CPU_QUOTA", tmp_path / "cpu.max")
+    free = core_count()
+    backends.CPU_QUOTA.write_text(quota)
+    assert core_count() == (1 if limited else free)
 
 
 def test_a_late_setup_says_so(caplog):

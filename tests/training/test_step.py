@@ -158,3 +158,9 @@ def test_an_update_that_overflows_is_not_applied():
 def test_targets_are_checked_on_the_host():
     with pytest.raises(jaxgpt.UserError, match="id 7"):
         jaxgpt.train_step(jaxgpt.init_state(configure()), BATCH._replace(targets=BATCH.inputs + 1))
+
+
+def test_parameters_of_another_model_are_refused():
+    longer = jaxgpt.gpt_init(jax.random.key(0), jaxgpt.preset(model={"context": 37}).model)
+    with pytest.raises(jaxgpt.UserError, match="shapes"):
+        jaxgpt.init_state(jaxgpt.preset(), longer)
