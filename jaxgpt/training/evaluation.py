@@ -15,7 +15,7 @@ from jaxgpt.data.batches import PORTION_TOKENS, every_token, pad, portions, row_
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.packing import Batch
 from jaxgpt.model.backends import platform
-from jaxgpt.model.programs import program
+from jaxgpt.model.programs import is_large, program
 from jaxgpt.model.specs import Params
 from jaxgpt.training.loss import total_loss
 from jaxgpt.training.placement import Layout
@@ -42,6 +42,13 @@ def block_losses(
     return member(params) if params["token"].ndim == 2 else lax.map(member, params)
 
 
+def pass_tokens(model: Model) -> int:
+    """Enough to fill an accelerator. On a CPU, a small model's logits should fit the cache."""
+    if platform() != "cpu":
+        return 16384
+    return 1024 if is_large(model) else int(np.clip(2**19 // model.vocab_size, 128, 1024))
+
+
 class Evaluator:
     """Scores any number of models on one split."""
 
@@ -52,10 +59,9 @@ class Evaluator:
 
     def blocks(self) -> Iterator[tuple[Batch, int]]:
         """Arrays [BLOCK_PASSES, rows, T], and how many of their passes are filled."""
-        pass_tokens = 1024 if platform() == "cpu" else 16384  # Fit the cache, or fill the device.
         width = row_width(self.split, self.model.context)
         enough = 1 << (self.targets // width).bit_length()
-        rows = min(-(-pass_tokens // width), enough) * self.layout.devices
+        rows = min(-(-pass_tokens(self.model) // width), enough) * self.layout.devices
         size = rows * BLOCK_PASSES
         for portion in portions(self.split, self.model.context):
             batch = every_token(portion, self.model.context)
