@@ -98,7 +98,9 @@ def upright_tangent(both: bool, primals: tuple[Array, Array], tangents: tuple[Ar
     """The usual tangent, in the forms that `jax.grad` transposes into upright products."""
     (a, b), (da, db) = primals, tangents
     through_a = jnp.einsum("...mk,...nk->...mn", keep(da), keep(b.mT)) if both else da @ b
-    if (a.ndim == 2) if both else (b.shape[-2] <= b.shape[-1]):  # Whichever transposes less.
+    # With `both`, the first form stays upright only for plain matrices. Otherwise, whichever form
+    # transposes less.
+    if (a.ndim == 2) if both else (b.shape[-2] <= b.shape[-1]):
         through_b = jnp.einsum("...km,...kn->...mn", keep(a.mT), keep(db))
     else:
         through_b = keep(jnp.einsum("...nk,...mk->...nm", keep(db.mT), keep(a) if both else a)).mT
@@ -126,7 +128,7 @@ def spread_tangent(rows: int, primals: tuple[Array], tangents: tuple[Array]) -> 
 
 
 def row_max(x: Array) -> Array:
-    """The largest of each row of a float32 matrix [N, 1], as a constant to the gradient."""
+    """Float32 [N, S] -> the largest of each row [N, 1], as a constant to the gradient."""
     x = jax.lax.stop_gradient(x)
     if INLINED.value == "nothing":
         return x.max(-1, keepdims=True)
