@@ -37,6 +37,9 @@ class Data(Section, frozen=True):
     valid: Annotated[Fraction, doc("share held out for validation")] = 0.05
     test: Annotated[Fraction, doc("share held out for testing")] = 0.05
     encoding: Annotated[str, doc("the file's text encoding")] = "utf-8"
+    split: Annotated[
+        Literal["content", "end"], doc("hold out by a hash of the content, or at the end")
+    ] = "content"
 
     def __post_init__(self) -> None:
         if self.valid + self.test >= 1:
