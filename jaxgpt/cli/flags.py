@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from jaxgpt.config import KEYS
+from jaxgpt.config import KEYS, OPTIONS
 from jaxgpt.errors import UserError
 
 
@@ -21,6 +21,9 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see {self.prog} --help")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.get_default("takes_options"):  # Their names are known only to the plugins.
+            flags = {arg.partition("=")[0] for arg in args if arg.startswith(f"--{OPTIONS}")}
+            add_settings(self, filter(KEYS.__contains__, {f[2:].replace("-", "_") for f in flags}))
         parsed, rest = super().parse_known_args(args, namespace)
         if rest and rest[0].startswith("--"):
             flag = rest[0].partition("=")[0]
@@ -34,8 +37,11 @@ class Parser(argparse.ArgumentParser):
 
 def parse_value(key: str, text: str) -> Any:
     """Text that does not fit the key's type is left for the config's own check to explain."""
-    with contextlib.suppress(msgspec.ValidationError, UnicodeError):
-        return msgspec.convert(text, KEYS[key], strict=False)
+    if key.startswith(OPTIONS) and text in ("true", "false"):
+        return text == "true"
+    if not key.startswith(OPTIONS):
+        with contextlib.suppress(msgspec.ValidationError, UnicodeError):
+            return msgspec.convert(text, KEYS[key], strict=False)
     for number in (int, float):  # Unlike msgspec, these read .5 and 10_000.
         with contextlib.suppress(ValueError):
             return number(text)
@@ -50,18 +56,29 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], short: bo
         schema = msgspec.json.schema(KEYS[key])
         flag = f"--{name if short else key}"
         switch = schema.get("type") == "boolean"
-        kinds = {"boolean": "true|false", "integer": "N", "number": "X", "string": "TEXT"}
+        kinds = {
+            "boolean": "true|false",
+            "integer": "N",
+            "number": "X",
+            "string": "TEXT",
+            "array": "A,B",
+        }
         action = (groups(section) if section and not short else parser).add_argument(
             *dict.fromkeys([flag.replace("_", "-"), flag]),
             dest=key,
             type=functools.partial(parse_value, key),
             default=argparse.SUPPRESS,
             metavar="|".join(schema.get("enum", [])) or kinds.get(schema.get("type", ""), "N"),
-            help=schema["description"],
+            help=schema.get("description"),
             **({"nargs": "?", "const": True} if switch else {}),  # type: ignore[arg-type]
         )
         # The key's own spelling works too, but is not listed.
         action.option_strings = action.option_strings[:1]
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", help="a run directory")
+    parser.add_argument("--step", type=int, metavar="N", help="weights kept by train.keep_every")
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def join(args: Namespace) -> None:
         if args.processes is not None or args.process_id is not None:
             raise UserError("several processes need --coordinator HOST:PORT")
         return
-    from jaxgpt.training.hosts import is_leader
+    from jaxgpt.accel.hosts import is_leader
 
     # Gloo writes to descriptor 1, where the result must stand alone.
     results = os.dup(1)

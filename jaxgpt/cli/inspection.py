@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jaxgpt
+from jaxgpt.cli.flags import add_run
 from jaxgpt.cli.output import Output, number
 from jaxgpt.errors import UserError
 
@@ -16,12 +17,12 @@ log = logging.getLogger("jaxgpt")
 
 SHADES = "·░▒▓█"
 SHADE_EDGES = (0.05, 0.15, 0.35, 0.65)
-MOST_MAPPED = 64
+MAX_MAPPED = 64
 BAR = 30
 
 
 def inspect_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help="a run directory")
+    add_run(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to read")
     parser.add_argument("--top", type=int, default=10, metavar="N", help="next tokens to list")
     parser.add_argument("--layer", type=int, metavar="N", help="only this layer, counted from 0")
@@ -33,10 +34,10 @@ def inspect(args: Namespace) -> Output:
     """Show likely next tokens, losses and attention for a prompt"""
     if args.top < 1:
         raise UserError(f"--top cannot be {args.top}; give 1 or more")
-    run = jaxgpt.load(args.run)
+    run = jaxgpt.load(args.run, args.step)
     layers = chosen("layer", args.layer, run.config.model.layers)
-    heads = chosen("head", args.head, run.config.model.heads)
     seen = jaxgpt.inspect(run, args.prompt)
+    heads = chosen("head", args.head, seen.attention.shape[1])
     if seen.dropped:
         log.warning("The context holds only the last %d tokens of the prompt.", len(seen.tokens))
     if args.picture:
@@ -72,10 +73,12 @@ def show(seen: Any, top: int, layers: list[int], heads: list[int]) -> str:
     lines += ["", "Loss of each token, in nats"]
     for name, loss in zip(column(seen.tokens), losses, strict=True):
         lines.append(f"{name}{number(loss):>7}  {'█' * round(min(BAR, 3 * (loss or 0)))}")
+    if not heads:
+        return "\n".join(line.rstrip() for line in lines)
     key = ", ".join(f"{s} over {edge:.0%}" for s, edge in zip(SHADES[1:], SHADE_EDGES, strict=True))
     lines += ["", f"Attention: what each token (row) takes from each token (column); {key}"]
-    if len(seen.tokens) > MOST_MAPPED:
-        lines.append(f"These are the last {MOST_MAPPED} tokens; --picture and --json have all.")
+    if len(seen.tokens) > MAX_MAPPED:
+        lines.append(f"These are the last {MAX_MAPPED} tokens; --picture and --json have all.")
     for layer in layers:
         lines += maps(seen, layer, heads)
     return "\n".join(line.rstrip() for line in lines)
@@ -83,7 +86,7 @@ def show(seen: Any, top: int, layers: list[int], heads: list[int]) -> str:
 
 def maps(seen: Any, layer: int, heads: list[int]) -> list[str]:
     """A layer's heads, side by side as far as the terminal allows."""
-    names = column(seen.tokens[-MOST_MAPPED:])
+    names = column(seen.tokens[-MAX_MAPPED:])
     T, margin = len(names), cells(names[0])
     titles = {head: f"layer {layer} head {head}" for head in heads}
     width = max(T, *map(len, titles.values())) + 2

@@ -15,7 +15,7 @@ import jaxgpt
 from jaxgpt.cli import corpus, exchange, hosts, inspection, reports, runs, server, studies
 from jaxgpt.cli.flags import Parser
 from jaxgpt.cli.output import printable
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, exhaustion_explained
 
 COMMANDS = {
     name: command
@@ -56,12 +56,13 @@ def main(arguments: Sequence[str]) -> int:
             jaxgpt.enable_cache()
         hosts.join(args)
         if args.command in ON_ALL_CORES:
-            from jaxgpt.training.cores import divide_cpu
+            from jaxgpt.accel.cores import divide_cpu
 
             divide_cpu()
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)
-        output = COMMANDS[args.command][1](args)
+        with exhaustion_explained():
+            output = COMMANDS[args.command][1](args)
         # msgspec writes a number that is not finite as null.
         print(msgspec.json.encode(output.fields).decode() if args.json else printable(output.text))
         if output.failure:
@@ -77,6 +78,10 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> NoReturn:
     """The entry point: `main`, with what is global to the process."""
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:  # Closed. Its number must not go to a file of the run.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+            setattr(sys, name, open(number, "w"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     log = logging.getLogger("jaxgpt")
@@ -90,6 +95,10 @@ def run() -> NoReturn:
         sys.stdout.flush()
     except BrokenPipeError:  # As in `jaxgpt sample RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except OSError as error:  # As when stdout is a full disk.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"jaxgpt: error: {printable(str(error))}", file=sys.stderr)
         status = 1
     except Exception:
         traceback.print_exc()

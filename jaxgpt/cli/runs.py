@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxgpt
-from jaxgpt.cli.flags import add_settings, given_settings
+from jaxgpt.cli.flags import add_run, add_settings, given_settings
 from jaxgpt.cli.hosts import add_host_flags
 from jaxgpt.cli.output import Output, listing, number
 from jaxgpt.config import KEYS, PRESETS, Config, override
@@ -24,6 +24,8 @@ def train_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--stop-at", type=int, metavar="STEP", help="save and stop at this step")
     parser.add_argument("--profile", action="store_true", help="trace the first steps into the run")
     add_settings(parser, KEYS)
+    parser.epilog = "A plugin's option is set with --options.NAME VALUE."
+    parser.set_defaults(takes_options=True)
     add_host_flags(parser)
 
 
@@ -33,7 +35,12 @@ def train(args: Namespace) -> Output:
     if "model.vocab_size" in settings:
         raise UserError("model.vocab_size comes from the tokenizer; leave it out")
     config = jaxgpt.configure(
-        args.file, settings, preset=args.preset, config_file=args.config, init=args.init
+        args.file,
+        settings,
+        preset=args.preset,
+        config_file=args.config,
+        init=args.init,
+        out=args.out,
     )
     run = jaxgpt.train(config, args.out, init=args.init, stop_at=args.stop_at, profile=args.profile)
     samples = [] if run.status == "diverged" else run.sample()
@@ -68,22 +75,22 @@ def train(args: Namespace) -> Output:
     text = "\n\n".join(filter(None, [show(samples, run.config), tally(samples), listing(summary)]))
     if run.status != "diverged":
         return Output(fields, text)
-    failure = (
-        f"training diverged at step {progress.diverged_at} and the last finite state is kept; "
-        "lower optim.lr or set optim.clip, with a new --out"
-    )
+    cause = f"training diverged at step {progress.diverged_at} and the last finite state is kept"
+    if progress.diverged_at == run.step and run.train_loss and progress.first_loss is not None:
+        cause = f"training diverged: its loss went from {progress.first_loss:.4g} to {run.train_loss:.4g}"
+    failure = f"{cause}; lower optim.lr or set optim.clip, with a new --out"
     return Output(fields, text, failure)
 
 
 def sample_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help="a run directory")
+    add_run(parser)
     add_settings(parser, [key for key in KEYS if key.startswith("sample.")], short=True)
     parser.add_argument("--seed", type=int, metavar="N", help="of the draws; else the run's seed")
 
 
 def sample(args: Namespace) -> Output:
     """Generate text from a run"""
-    run = jaxgpt.load(args.run)
+    run = jaxgpt.load(args.run, args.step)
     settings = {key: value for key, value in given_settings(args).items() if key != "seed"}
     samples = run.sample(
         seed=args.seed, **{key.partition(".")[2]: settings[key] for key in settings}
@@ -105,7 +112,7 @@ def show(samples: list[Any], config: Config) -> str:
 
 
 def eval_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help="a run directory")
+    add_run(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("file", nargs="?", help="a text file or URL to score")
     source.add_argument("--split", choices=["train", "valid", "test"], help="else valid")
@@ -115,7 +122,9 @@ def eval_flags(parser: ArgumentParser) -> None:
 def evaluate(args: Namespace) -> Output:
     """Measure a run's loss on a split or a file"""
     split = args.split or "valid"
-    result = jaxgpt.load(args.run).evaluate(args.file, split=split, encoding=args.encoding)
+    result = jaxgpt.load(args.run, args.step).evaluate(
+        args.file, split=split, encoding=args.encoding
+    )
     if not result.tokens:
         log.warning(
             "%s has no tokens to predict, so there is no loss.", args.file or f"The {split} split"

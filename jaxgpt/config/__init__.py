@@ -2,31 +2,36 @@
 
 from jaxgpt.config.layers import (
     KEYS,
+    OPTIONS,
     PRESETS,
     Settings,
     anchor_paths,
     flatten,
     is_url,
+    nested,
     override,
     preset,
     read_settings,
     read_toml,
 )
-from jaxgpt.config.schema import Config, Data, Model, Optim, Sample, Train
+from jaxgpt.config.schema import Config, Data, Model, Optim, Option, Sample, Train
 
 __all__ = [
     "KEYS",
+    "OPTIONS",
     "PRESETS",
     "Config",
     "Data",
     "Model",
     "Optim",
+    "Option",
     "Sample",
     "Settings",
     "Train",
     "anchor_paths",
     "flatten",
     "is_url",
+    "nested",
     "override",
     "preset",
     "read_settings",

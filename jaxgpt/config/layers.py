@@ -8,36 +8,45 @@ from typing import Any
 
 import msgspec
 
-from jaxgpt.config.schema import Config
+from jaxgpt.config.schema import Config, Model, Option
 from jaxgpt.errors import UserError, unknown
 
 Settings = Mapping[str, Any]
 """Values by dotted key (`{"optim.lr": 0.1}`), nested (`{"optim": {"lr": 0.1}}`) or both."""
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+OPTIONS = "options."
 
 
 def flatten(settings: Settings | Config, prefix: str = "") -> dict[str, Any]:
     """The same values, by dotted key."""
     flat = {}
     for key, value in _plain(settings).items():
-        value = _plain(value)
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{key}."))
+        if isinstance(settings, Model) and key == "options":
+            flat.update({OPTIONS + name: option for name, option in value})
+        elif isinstance(value, Mapping | msgspec.Struct):
+            flat.update(flatten(value, f"{prefix}{key}."))  # type: ignore[arg-type]
         else:
-            flat[prefix + key] = value
+            flat[prefix + key] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return flat
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.asdict(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _plain(value: Any) -> Settings:
+    if not isinstance(value, msgspec.Struct):
+        return value
+    return dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True))
+
+
+def nested(config: Config) -> dict[str, Any]:
+    """The tables of a config file."""
+    tree = msgspec.to_builtins(config)
+    options = dict(tree["model"].pop("options"))
+    return tree | {"options": options} if options else tree
 
 
 def override(config: Config, settings: Settings | None = None, **more: Any) -> Config:
     """A checked copy of `config` with some keys changed."""
-    tree = msgspec.to_builtins(config)
+    tree = {"options": {}} | nested(config)
     for key, value in (flatten(settings or {}) | flatten(more)).items():
         if key not in KEYS:
             raise unknown("setting", key, _related(key))
@@ -47,10 +56,13 @@ def override(config: Config, settings: Settings | None = None, **more: Any) -> C
         # Python hands over command-line bytes that it cannot decode as lone surrogates.
         if isinstance(value, str) and value.encode(errors="replace").decode() != value:
             raise UserError(f"{key} {value!r} is not valid text; give it in UTF-8 (PYTHONUTF8=1)")
+        if key == "train.log" and isinstance(value, str):
+            value = value.replace(",", " ").split()
         try:
             (tree[section] if section else tree)[name] = msgspec.convert(value, KEYS[key])
         except msgspec.ValidationError as error:
             raise UserError(f"{key} cannot be {value!r}: {_expected(key, error)}") from None
+    tree["model"]["options"] = sorted(tree.pop("options").items())
     try:
         return msgspec.convert(tree, Config)
     except msgspec.ValidationError as error:
@@ -110,10 +122,22 @@ def _keys(section: type[msgspec.Struct], prefix: str = "") -> dict[str, Any]:
     for field in msgspec.structs.fields(section):
         if isinstance(field.default, msgspec.Struct):
             keys.update(_keys(field.type, f"{field.name}."))
-        else:
-            keys[prefix + field.name] = field.type
+        elif field.name != "options":
+            keys[prefix + field.encode_name] = field.type
     return keys
 
 
-KEYS = _keys(Config)
-"""The annotated type of every dotted key."""
+class Keys(dict[str, Any]):
+    """The annotated type of every dotted key. An option's name is checked against its plugin."""
+
+    def __contains__(self, key: object) -> bool:
+        name = str(key).removeprefix(OPTIONS)
+        return super().__contains__(key) or (name != key and name.isidentifier())
+
+    def __missing__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return Option
+
+
+KEYS = Keys(_keys(Config))

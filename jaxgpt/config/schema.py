@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from jaxgpt.errors import UserError
 
-MOST_SAMPLED = 2**28
+MAX_SAMPLED = 2**28
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -15,6 +15,7 @@ Amount = Annotated[float, Meta(ge=0, le=3e38)]
 Positive = Annotated[float, Meta(ge=1e-30, le=3e38)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Share = Annotated[float, Meta(gt=0, le=1)]
+Option = bool | int | Annotated[float, Meta(ge=-3e38, le=3e38)] | str
 
 
 def doc(text: str) -> Meta:
@@ -47,12 +48,12 @@ class Data(Section, frozen=True):
 
 
 class Model(Section, frozen=True):
-    """The architecture. Each distinct value compiles its own program."""
+    """The architecture. A new dropout rate, init_std or float option compiles nothing."""
 
     vocab_size: Annotated[Count, doc("filled in from the tokenizer")] = 27
     layers: Annotated[Count, doc("transformer blocks")] = 1
     width: Annotated[Count, doc("size of the residual stream")] = 16
-    heads: Annotated[Count, doc("attention heads; they must divide the width")] = 4
+    heads: Annotated[Count, doc("attention heads")] = 4
     context: Annotated[Count, doc("tokens that the model sees at once")] = 16
     norm: Annotated[str, doc("rms, layer, none or a plugin's")] = "rms"
     activation: Annotated[
@@ -61,7 +62,9 @@ class Model(Section, frozen=True):
     mlp: Annotated[str, doc("dense or a plugin's")] = "dense"
     mlp_ratio: Annotated[Positive, doc("hidden units per unit of width")] = 4.0
     attention: Annotated[str, doc("softmax or a plugin's")] = "softmax"
-    position: Annotated[Literal["learned", "rope"], doc("how positions are encoded")] = "learned"
+    position: Annotated[Literal["learned", "rope", "none"], doc("how positions are encoded")] = (
+        "learned"
+    )
     dropout: Annotated[Fraction, doc("on embeddings, attention weights and branches")] = 0.0
     attention_bias: Annotated[bool, doc("biases on the attention projections")] = False
     mlp_bias: Annotated[bool, doc("biases in the MLP")] = False
@@ -78,20 +81,44 @@ class Model(Section, frozen=True):
     init_std: Annotated[Amount, doc("spread of embeddings; of all under normal and gpt2")] = 0.08
     mup: Annotated[bool, doc("maximal update parametrisation")] = False
     base_width: Annotated[Count, doc("the width at which muP changes no rate or spread")] = 64
+    block: Annotated[str, doc("transformer or a plugin's")] = "transformer"
+    given_kv_heads: Annotated[Natural, doc("heads of keys and values; 0 for as many as heads")] = (
+        field(default=0, name="kv_heads")
+    )
+    given_head_size: Annotated[Natural, doc("size of each head; 0 for width / heads")] = field(
+        default=0, name="head_size"
+    )
+    rope_base: Annotated[Positive, doc("base of RoPE's wavelengths")] = 10_000.0
+    norm_eps: Annotated[Positive, doc("added to the mean square in each norm")] = 1e-5
+    norm_place: Annotated[
+        Literal["pre", "post"], doc("normalise each branch's input, or the sum after it")
+    ] = "pre"
+    options: tuple[tuple[str, Option], ...] = ()
+    """The keys `options.NAME`. They live here so that a model is all that `gpt_apply` needs."""
 
     def __post_init__(self) -> None:
-        if self.heads > 0 and self.width % self.heads:
+        if self.heads > 0 and not self.given_head_size and self.width % self.heads:
             raise UserError(
                 f"model.heads ({self.heads}) must divide model.width ({self.width}); change one"
             )
+        if self.given_kv_heads and self.heads % self.given_kv_heads:
+            raise UserError(
+                f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads}); "
+                "change one"
+            )
         if self.position == "rope" and self.head_size % 2:
             raise UserError(
-                f"rope needs an even model.width / model.heads, not {self.head_size}; change one"
+                f"rope needs an even head size, not {self.head_size}; change model.heads or "
+                "model.head_size"
             )
 
     @property
+    def kv_heads(self) -> int:
+        return self.given_kv_heads or self.heads
+
+    @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.given_head_size or self.width // self.heads
 
     @property
     def widening(self) -> float:
@@ -119,6 +146,11 @@ class Optim(Section, frozen=True):
     ] = "linear"
     final_ratio: Annotated[float, Meta(ge=0, le=1), doc("share of the rate it decays to")] = 0.0
     decay_share: Annotated[Share, doc("share of the schedule over which wsd decays")] = 0.4
+    nesterov: Annotated[bool, doc("Nesterov momentum in SGD and Adam, also beside Muon")] = False
+
+    def __post_init__(self) -> None:
+        if self.nesterov and self.name == "lion":
+            raise UserError("lion has no Nesterov momentum; leave optim.nesterov out")
 
 
 class Train(Section, frozen=True):
@@ -138,6 +170,9 @@ class Train(Section, frozen=True):
     sharding: Annotated[
         Literal["data", "full"], doc("split the batch, or the weights and moments too")
     ] = "data"
+    loss: Annotated[str, doc("the objective: cross_entropy or a plugin's")] = "cross_entropy"
+    log: Annotated[tuple[str, ...], doc("further metrics to record at each step")] = ()
+    keep_every: Annotated[Natural, doc("steps between weights that are kept; 0 for none")] = 0
 
     def __post_init__(self) -> None:
         if self.accumulate > self.batch:
@@ -158,9 +193,9 @@ class Sample(Section, frozen=True):
     stop: Annotated[str, doc("end a sample once it holds this text")] = ""
 
     def __post_init__(self) -> None:
-        if self.count * self.length > MOST_SAMPLED:
+        if self.count * self.length > MAX_SAMPLED:
             raise UserError(
-                f"sample.count × sample.length is over the limit of {MOST_SAMPLED:,}; lower one"
+                f"sample.count × sample.length is over the limit of {MAX_SAMPLED:,}; lower one"
             )
 
 
@@ -173,3 +208,8 @@ class Config(Section, frozen=True):
     optim: Optim = Optim()
     train: Train = Train()
     sample: Sample = Sample()
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """The settings that plugins declare."""
+        return dict(self.model.options)

@@ -1,102 +1,97 @@
-"""Who may look at whom, attention rules, and rotary positions.
+"""Self-attention.
 
-Queries are [B, H, T, K], keys and values [B, H, S, K]; a mask broadcasts to [B, H, T, S] and is
-true where a query may look.
+Axes: B batch, T time, S positions attended to, D width, H heads, K head size.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxgpt.config import Model
-from jaxgpt.model import backends
-from jaxgpt.model.registry import Registry
+from jaxgpt.model.layers import Extras, View, dropout, linear, rms_norm
+from jaxgpt.model.specs import Params, linear_spec
+from jaxgpt.parts import Registry
 
-ROPE_BASE = 10_000.0
-LONG_ROW = 256
+# muP scales scores by 1/K, not 1/sqrt(K). The two agree at this head size.
+MUP_HEAD_SIZE = 16
 
-Rule = Callable[[Array, Array, Array, Array], Array]
-
-
-class View(NamedTuple):
-    """Where each token stands ([B or 1, T]) and what it may look at ([B or 1, 1, T, S])."""
-
-    positions: Array
-    mask: Array
-    segments: Array | None = None
+Cache = tuple[Array, Array]
+"""One layer's keys and values, each [B, kv_heads, S, K]."""
 
 
-def causal_view(length: int, segments: Array | None = None) -> View:
-    """Each token sees itself and what comes before it in its own document."""
-    mask = jnp.tri(length, dtype=bool)[None]
-    if segments is None:
-        return View(jnp.arange(length)[None], mask[:, None])
-    mask &= segments[:, :, None] == segments[:, None, :]
-    return View(mask.sum(-1) - 1, mask[:, None], segments)
+def softmax_attention(
+    q: Array, k: Array, v: Array, mask: Array, drop: Callable[[Array], Array] = lambda w: w
+) -> Array:
+    """Queries [B, H, T, K], and keys and values [B, H, S, K] -> [B, H, T, K]."""
+    scores = (q @ k.mT).astype(jnp.float32) * q.shape[-1] ** -0.5
+    weights = jax.nn.softmax(jnp.where(mask, scores, -1e30))
+    return drop(weights.astype(v.dtype)) @ v
 
 
-def exponentials(q: Array, k: Array, mask: Array) -> tuple[Array, Array]:
-    """Softmax before its division: [B, H, T, S], and what to multiply that by, [B, H, T, 1]."""
-    scores = backends.matmul(q, k.mT).astype(jnp.float32) * q.shape[-1] ** -0.5
-    # As a matrix: XLA's CPU reductions are several times slower across axes of length 1.
-    rows = jnp.where(mask, scores, -1e30).reshape(-1, scores.shape[-1])
-    exps = jnp.exp(rows - backends.row_max(rows))
-    return exps.reshape(scores.shape), 1 / exps.sum(-1).reshape(*scores.shape[:-1], 1)
-
-
-def softmax_weights(q: Array, k: Array, mask: Array) -> Array:
-    return jnp.multiply(*exponentials(q, k, mask)).astype(q.dtype)
-
-
-def softmax_attention(q: Array, k: Array, v: Array, mask: Array) -> Array:
-    return backends.matmul(softmax_weights(q, k, mask), v)
-
-
-def causal_blocks(q: Array, k: Array, v: Array, mask: Array) -> Array:
-    """The same for long rows, a quarter faster: each block of queries skips the keys after it."""
-    size, mixed = -(-q.shape[2] // 4), []
-    for first in range(0, q.shape[2], size):
-        now, past = slice(first, first + size), slice(first + size)
-        exps, scale = exponentials(q[:, :, now], k[:, :, past], mask[:, :, now, past])
-        mixed.append(backends.matmul(exps.astype(v.dtype), v[:, :, past]) * scale)
-    return jnp.concatenate(mixed, axis=2).astype(v.dtype)
-
-
-ATTENTIONS: Registry[Rule] = Registry("model.attention", softmax=softmax_attention)
+ATTENTIONS = Registry("model.attention", softmax=softmax_attention)
 
 
 def attend(q: Array, k: Array, v: Array, view: View, model: Model) -> Array:
-    """[B, H, T, K], by the model's rule; in one fused kernel where there is one."""
-    if model.attention != "softmax" or q.shape != k.shape:
-        return ATTENTIONS[model.attention](q, k, v, view.mask)
-    if not (kernel := backends.fused_kernel(q)):
-        return (causal_blocks if q.shape[2] >= LONG_ROW else softmax_attention)(q, k, v, view.mask)
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    mask = None if view.segments is None else view.mask
-    mixed = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation=kernel)
-    return mixed.swapaxes(1, 2)
+    """By the rule that the model names, with dropout on the rule's weights."""
+    if view.rngs is None:
+        return ATTENTIONS.apply(model.attention, model, q, k, v, view.mask)
+
+    def drop(weights: Array) -> Array:
+        return dropout(weights, view, 0, model)
+
+    if ATTENTIONS.takes(model.attention, "drop"):
+        return ATTENTIONS.apply(model.attention, model, q, k, v, view.mask, drop=drop)
+    return drop(attention_weights(q, k, view.mask, model)) @ v
 
 
-@backends.true_float32
 def attention_weights(q: Array, k: Array, mask: Array, model: Model) -> Array:
-    """[B, H, T, S]: how much of each value a query takes."""
-    if model.attention == "softmax":
-        return softmax_weights(q, k, mask)
-    # A rule that mixes values gives away its weights when the values are the identity.
+    """[B, H, T, S]. A rule gives away its weights when the values are the identity."""
     identity = jnp.eye(k.shape[2], dtype=k.dtype)
     values = jnp.broadcast_to(identity, (*k.shape[:2], *identity.shape))
-    return ATTENTIONS[model.attention](q, k, values, mask)
+    return ATTENTIONS.apply(model.attention, model, q, k, values, mask)
 
 
 def rotate(x: Array, positions: Array, model: Model) -> Array:
     """RoPE: turn each pair (i, i + K/2) of [B, H, T, K] by an angle that grows with position."""
     half = model.head_size // 2
-    angles = np.outer(np.arange(model.context), ROPE_BASE ** (-np.arange(half) / half))
-    # Tables, because XLA would recompute a sine for every element that it is fused with.
+    angles = np.outer(np.arange(model.context), model.rope_base ** (-np.arange(half) / half))
     cos, sin = (jnp.asarray(f(angles), x.dtype)[positions][:, None] for f in (np.cos, np.sin))
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+def attention_spec(model: Model) -> Params:
+    D, H, K, bias = model.width, model.heads, model.head_size, model.attention_bias
+    return {
+        "qkv": linear_spec(model, D, (H + 2 * model.kv_heads) * K, bias=bias),
+        "project": linear_spec(model, H * K, D, bias=bias, last=True),
+    }
+
+
+def self_attention(
+    p: Params, x: Array, view: View, model: Model, cache: Cache | None = None
+) -> tuple[Array, Extras]:
+    """[B, T, D] -> [B, T, D]. With a cache, the new keys and values go in at their position."""
+    (B, T, _), H, K = x.shape, model.heads, model.head_size
+    qkv = jnp.split(linear(p["qkv"], x), [H * K, (H + model.kv_heads) * K], axis=-1)
+    q, k, v = (part.reshape(B, T, -1, K).swapaxes(1, 2) for part in qkv)
+    if model.qk_norm:
+        q, k = (rms_norm(a.astype(jnp.float32), model.norm_eps).astype(x.dtype) for a in (q, k))
+    if model.position == "rope":
+        q, k = rotate(q, view.positions, model), rotate(k, view.positions, model)
+    if model.mup:
+        q *= (MUP_HEAD_SIZE / K) ** 0.5
+    if cache is not None:
+        k = lax.dynamic_update_slice_in_dim(cache[0], k, view.positions[0, 0], axis=2)
+        v = lax.dynamic_update_slice_in_dim(cache[1], v, view.positions[0, 0], axis=2)
+    mixed = attend(q, share_heads(k, model), share_heads(v, model), view, model).astype(x.dtype)
+    y = linear(p["project"], mixed.swapaxes(1, 2).reshape(B, T, H * K))
+    return y, {"queries": q, "keys": k, "values": v}
+
+
+def share_heads(x: Array, model: Model) -> Array:
+    """Grouped queries: each head of keys or values [..., kv_heads, S, K] serves several heads."""
+    return x if model.kv_heads == model.heads else x.repeat(model.heads // model.kv_heads, axis=-3)

@@ -1,10 +1,10 @@
-"""The forward pass, which training, cached decoding and inspection all share.
+"""The forward pass. Training, scoring, sampling and inspection all run `forward`.
 
-Axes: B batch, T time, S positions attended to, D width, H heads, K head size, V vocabulary.
+Axes: L layers, B batch, T time, S positions attended to, D width, H heads, V vocabulary.
 """
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, overload
 
 import chex
 import jax
@@ -15,129 +15,144 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgpt.config import Model
 from jaxgpt.errors import UserError
-from jaxgpt.model.attention import View, attend, attention_weights, causal_view, rotate
-from jaxgpt.model.backends import lookup, matmul, true_float32
-from jaxgpt.model.layers import MLPS, linear, norm, rms_norm
-from jaxgpt.model.specs import Params
+from jaxgpt.model.attention import (
+    Cache,
+    attention_spec,
+    attention_weights,
+    self_attention,
+    share_heads,
+)
+from jaxgpt.model.layers import (
+    Extras,
+    View,
+    causal_view,
+    dropout,
+    mlp,
+    mlp_spec,
+    norm,
+    numpy_rules,
+    with_extras,
+)
+from jaxgpt.model.specs import Params, norm_spec
+from jaxgpt.parts import Part, Registry, pinned
 
-# Unrolled layers run a quarter faster on a CPU; a scan keeps compile time flat with depth.
-MOST_UNROLLED = 6
-# muP scales scores by 1/K, not 1/sqrt(K). The two agree at this head size.
-MUP_HEAD_SIZE = 16
-
-Cache = tuple[Array, Array]
-"""One layer's keys and values, each [B, H, S, K]."""
-
-
-class Seen(NamedTuple):
-    """What a layer's attention worked with."""
-
-    queries: Array
-    cache: Cache
-
-
-def dropout(x: Array, keys: Array | None, site: int, model: Model) -> Array:
-    """With a key for each row, a row's mask does not depend on how the batch is cut up."""
-    if keys is None:
-        return x
-    keep = 1 - model.dropout
-
-    def kept(key: Array) -> Array:
-        return jax.random.bernoulli(jax.random.fold_in(key, site), keep, x.shape[1:])
-
-    return jnp.where(jax.vmap(kept)(keys), x / keep, 0)
+# Deeper models are scanned, so that the program does not grow with depth.
+MAX_UNROLLED = 6
 
 
-def self_attention(
-    p: Params, x: Array, view: View, keys: Array | None, cache: Cache | None, model: Model
-) -> tuple[Array, Seen]:
-    """[B, T, D] -> [B, T, D]. With a cache, the new keys and values go in at their position."""
-    B, T, D = x.shape
-    qkv = jnp.split(linear(p["qkv"], x), 3, axis=-1)
-    q, k, v = (part.reshape(B, T, model.heads, -1).swapaxes(1, 2) for part in qkv)
-    if model.qk_norm:
-        q, k = (rms_norm(part.astype(jnp.float32)).astype(x.dtype) for part in (q, k))
-    if model.position == "rope":
-        q, k = rotate(q, view.positions, model), rotate(k, view.positions, model)
-    if model.mup:
-        q *= (MUP_HEAD_SIZE / model.head_size) ** 0.5
-    if cache is not None:
-        k = lax.dynamic_update_slice_in_dim(cache[0], k, view.positions[0, 0], axis=2)
-        v = lax.dynamic_update_slice_in_dim(cache[1], v, view.positions[0, 0], axis=2)
-    if keys is None:
-        mixed = attend(q, k, v, view, model)
-    else:
-        mixed = matmul(dropout(attention_weights(q, k, view.mask, model), keys, 0, model), v)
-    return linear(p["project"], mixed.swapaxes(1, 2).reshape(B, T, D)), Seen(q, (k, v))
+def block_spec(model: Model) -> Params:
+    norms = {"attention_norm": norm_spec(model), "mlp_norm": norm_spec(model)}
+    return norms | attention_spec(model) | {"mlp": mlp_spec(model)}
 
 
-# Jitted so that it is traced and differentiated once, however many layers call it.
-@functools.partial(jax.jit, static_argnames="model")
-@true_float32
-def block(
-    p: Params, x: Array, view: View, keys: Array | None, cache: Cache | None, model: Model
-) -> tuple[Array, Seen]:
+def transformer_block(
+    p: Params, x: Array, view: View, model: Model, cache: Cache | None = None
+) -> tuple[Array, Extras]:
     """[B, T, D] -> [B, T, D]: attention, then the MLP, each added to the residual stream."""
-    y, seen = self_attention(p, norm(p["attention_norm"], x, model), view, keys, cache, model)
-    x += dropout(y, keys, 1, model)
-    y = MLPS[model.mlp].apply(p["mlp"], norm(p["mlp_norm"], x, model), model)
-    return x + dropout(y, keys, 2, model), seen
+
+    def normed(place: str, name: str, x: Array) -> Array:
+        return norm(p[name], x, model) if model.norm_place == place else x
+
+    y, attended = self_attention(p, normed("pre", "attention_norm", x), view, model, cache)
+    x = normed("post", "attention_norm", x + dropout(y, view, 1, model))
+    y, extras = mlp(p["mlp"], normed("pre", "mlp_norm", x), view, model)
+    x = normed("post", "mlp_norm", x + dropout(y, view, 2, model))
+    return x, attended | extras
+
+
+BLOCKS = Registry("model.block", transformer=Part(transformer_block, block_spec))
 
 
 def embed(params: Params, tokens: Array, view: View, model: Model) -> Array:
     """[B, T] -> [B, T, D]."""
-    x = lookup(params["token"], tokens)
+    x = params["token"][tokens]
     if model.position == "learned":
-        x += lookup(params["position"], view.positions)
-    return norm(params["embedding_norm"], x, model) if model.embedding_norm else x
+        x += params["position"][view.positions]
+    if model.embedding_norm:
+        x = norm(params["embedding_norm"], x, model)
+    return dropout(x, view, model.layers, model)
 
 
-@true_float32
 def unembed(params: Params, x: Array, model: Model) -> Array:
     """[..., D] -> float32 logits [..., V]."""
     if model.final_norm:
         x = norm(params["final_norm"], x, model)
     weight = params["token"].T if model.tied else params["output"]["weight"]
-    logits = linear({"weight": weight.astype(x.dtype)}, x).astype(jnp.float32)
+    logits = (x @ weight.astype(x.dtype)).astype(jnp.float32)
     if model.output_bias:
-        logits += lax.broadcast_to_rank(params["output"]["bias"], logits.ndim)
+        logits += params["output"]["bias"]
     return logits / model.widening
 
 
-def unstack(blocks: Params) -> list[Params]:
-    """Each layer's own parameters."""
-    leaves, tree = jax.tree.flatten(blocks)
-    return [jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, leaves), strict=True)]
+class Forward(NamedTuple):
+    output: Array
+    """The logits, or what `readout` has made of them."""
+    extras: Extras
+    """What the blocks gave, and `residual`, their outputs; with a leading axis of layers."""
+    caches: list[Cache]
 
 
-def features(
+@numpy_rules
+def forward(
     params: Params,
     tokens: Array,
     view: View,
     model: Model,
-    keys: Array | None = None,
+    *,
+    readout: Callable[[Params, Array, Model], Array] = unembed,
+    caches: list[Cache] | None = None,
     dtype: DTypeLike = jnp.float32,
     remat: bool = False,
-) -> tuple[Array, Seen]:
-    """[B, T] -> the last block's output [B, T, D], and what attention saw, stacked by layer."""
+) -> Forward:
+    """Tokens [B, T] -> logits [B, T, V].
 
-    def layer(x: Array, inputs: tuple[Params, Any]) -> tuple[Array, Seen]:
-        p, depth = inputs
-        own = None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, depth)
-        return block(p, x, view, own, None, model)
-
-    layer = jax.checkpoint(layer) if remat else layer
-    x = dropout(embed(params, tokens, view, model), keys, model.layers, model).astype(dtype)
+    A caller that cannot afford all logits at once gives a `readout` that calls `unembed` on some.
+    """
+    x = embed(params, tokens, view, model).astype(dtype)
     blocks = jax.tree.map(lambda leaf: leaf.astype(dtype), params["blocks"])
-    if model.layers > MOST_UNROLLED:
-        return lax.scan(layer, x, (blocks, jnp.arange(model.layers)))
-    seen = []
-    for depth, p in enumerate(unstack(blocks)):
-        x, layer_seen = layer(x, (p, depth))
-        seen.append(layer_seen)
-    return x, jax.tree.map(lambda *parts: jnp.stack(parts), *seen)
+
+    def step(x: Array, inputs: tuple[Params, Any]) -> tuple[Array, Extras]:
+        p, depth = inputs
+        rngs = view.rngs
+        rngs = None if rngs is None else jax.vmap(jax.random.fold_in, (0, None))(rngs, depth)
+        return layer(p, x, view._replace(rngs=rngs), model, caches and caches[depth])
+
+    step = jax.checkpoint(step) if remat else step
+    if model.layers > MAX_UNROLLED and not isinstance(blocks, list):
+        x, extras = lax.scan(step, x, (blocks, jnp.arange(model.layers)))
+    else:
+        layers = []
+        for depth, p in enumerate(blocks if isinstance(blocks, list) else unstack(blocks, model)):
+            x, own = step(x, (p, depth))
+            layers.append(own)
+        caches = caches and [(own["keys"], own["values"]) for own in layers]
+        extras = jax.tree.map(lambda *parts: jnp.stack(parts), *layers)
+    return Forward(readout(params, x, model), extras, caches or [])
 
 
+@jax.jit  # Traced and differentiated once, however many layers call it.
+def layer(p: Params, x: Array, view: View, model: Model, cache: Any) -> tuple[Array, Extras]:
+    x, extras = with_extras(BLOCKS.apply(model.block, model, p, x, view, model, cache=cache), x)
+    return x, extras | {"residual": x}
+
+
+def unstack(blocks: Params, model: Model) -> list[Params]:
+    """Each layer's own parameters."""
+    leaves, tree = jax.tree.flatten(blocks)
+    by_leaf = list(map(jnp.unstack, leaves))
+    return [tree.unflatten([own[depth] for own in by_leaf]) for depth in range(model.layers)]
+
+
+@numpy_rules
+def activations_of(extras: Extras, view: View, model: Model) -> Extras:
+    """The extras, with the weights `attention` [L, B, H, T, S] of blocks that attend."""
+    if "queries" not in extras:
+        return extras
+    weights = jax.vmap(lambda q, k: attention_weights(q, share_heads(k, model), view.mask, model))
+    return {"attention": weights(extras["queries"], extras["keys"])} | extras
+
+
+@overload
 def gpt_apply(
     params: Params,
     tokens: ArrayLike,
@@ -145,26 +160,57 @@ def gpt_apply(
     *,
     segments: ArrayLike | None = None,
     key: Array | None = None,
-) -> Array:
+    capture: Literal[False] = False,
+) -> Array: ...
+@overload
+def gpt_apply(
+    params: Params,
+    tokens: ArrayLike,
+    model: Model,
+    *,
+    segments: ArrayLike | None = None,
+    key: Array | None = None,
+    capture: Literal[True],
+) -> tuple[Array, Extras]: ...
+def gpt_apply(
+    params: Params,
+    tokens: ArrayLike,
+    model: Model,
+    *,
+    segments: ArrayLike | None = None,
+    key: Array | None = None,
+    capture: bool = False,
+) -> Array | tuple[Array, Extras]:
     """Token ids [..., T] -> logits for the next token [..., T, V].
 
     Tokens with equal `segments` form one document; attention and positions stay within it.
-    A `key` turns dropout on.
+    A `key` turns dropout on. `capture` also gives each layer's activations, as [L, ..., T, D].
     """
-    check_tokens(tokens, model)
-    shape = np.shape(tokens)
+    model, shape = pinned(model), np.shape(tokens)
+    check_ids(tokens, model)
     rows = jnp.asarray(tokens).reshape(-1, shape[-1])
     if segments is not None:
         chex.assert_shape(jnp.asarray(segments), shape)
         segments = jnp.asarray(segments).reshape(rows.shape)
-    keys = jax.random.split(key, len(rows)) if key is not None and model.dropout else None
-    params = jax.tree.map(jnp.asarray, params)
-    x, _ = features(params, rows, causal_view(shape[-1], segments), model, keys)
-    return unembed(params, x, model).reshape(*shape, -1)
+    rngs = None if key is None else jax.random.split(key, len(rows))
+    view = causal_view(shape[-1], segments)._replace(rngs=rngs)
+    logits, extras, _ = forward(jax.tree.map(jnp.asarray, params), rows, view, model)
+    # Under jit an id cannot be refused, and JAX would clamp it in silence.
+    logits = jnp.where(known_ids(rows, model), logits, jnp.nan).reshape(*shape, -1)
+    if not capture:
+        return logits
+    return logits, {
+        name: x.reshape(len(x), *shape[:-1], *x.shape[2:]) if x.ndim > 1 else x
+        for name, x in activations_of(extras, view, model).items()
+    }
 
 
-def check_tokens(tokens: Any, model: Model, lowest: int = 0) -> None:
-    """JAX clamps an index that is out of range, which would give a wrong answer silently."""
+def known_ids(ids: Array, model: Model) -> Array:
+    return ((ids >= 0) & (ids < model.vocab_size)).all()
+
+
+def check_ids(tokens: Any, model: Model, ignored: bool = False) -> None:
+    """Refuse a caller's ids [..., T] that do not fit. Negative ones may be `ignored`."""
     length = np.shape(tokens)[-1]
     if not 1 <= length <= model.context:
         raise UserError(
@@ -172,5 +218,5 @@ def check_tokens(tokens: Any, model: Model, lowest: int = 0) -> None:
         )
     if not isinstance(tokens, jax.core.Tracer):
         ids = np.asarray(tokens)
-        if (bad := ids[(ids < lowest) | (ids >= model.vocab_size)]).size:
+        if (bad := ids[((ids < 0) & (not ignored)) | (ids >= model.vocab_size)]).size:
             raise UserError(f"token id {bad[0]} is outside the vocabulary of {model.vocab_size}")

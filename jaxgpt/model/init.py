@@ -1,6 +1,5 @@
 """The parameter tree: its specs, and its random start."""
 
-import functools
 import math
 import zlib
 
@@ -11,22 +10,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgpt.config import Model
-from jaxgpt.model.layers import MLPS
-from jaxgpt.model.specs import Params, Spec, is_spec, linear_spec, map_specs, matrix_std, norm_spec
+from jaxgpt.errors import UserError
+from jaxgpt.model.gpt import BLOCKS
+from jaxgpt.model.specs import Params, Spec, is_spec, map_specs, matrix_std, norm_spec
+from jaxgpt.parts import pinned
 
 NOISE_BLOCK = 1024
 
 
 def gpt_specs(model: Model) -> Params:
     """A `Spec` for each parameter. Those under "blocks" have a leading axis of layers."""
-    D, V = model.width, model.vocab_size
-    block = {
-        "attention_norm": norm_spec(model),
-        "qkv": linear_spec(model, D, 3 * D, bias=model.attention_bias),
-        "project": linear_spec(model, D, D, bias=model.attention_bias, last=True),
-        "mlp_norm": norm_spec(model),
-        "mlp": MLPS[model.mlp].specs(model),
-    }
+    model = pinned(model)
+    D, V, block = model.width, model.vocab_size, BLOCKS.specs(model.block, model)
     specs: Params = {
         "token": Spec((V, D), "embedding", model.init_std),
         "blocks": map_specs(lambda spec: spec._replace(shape=(model.layers, *spec.shape)), block),
@@ -47,6 +42,11 @@ def gpt_specs(model: Model) -> Params:
 
 def gpt_shapes(model: Model) -> Params:
     return map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), gpt_specs(model))
+
+
+def check_shapes(params: Params, model: Model) -> None:
+    if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, gpt_shapes(model)):
+        raise UserError("the parameters do not have this model's shapes; use their own config")
 
 
 def count_parameters(model: Model) -> int:
@@ -79,15 +79,20 @@ def named_normals(key: Array, sizes: dict[str, int]) -> dict[str, Array]:
     return {name: noise[at : at + sizes[name]] for name, at in zip(sizes, starts, strict=False)}
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def gpt_init(key: Array, model: Model) -> Params:
     """Fresh float32 parameters, as nested dicts of arrays."""
+    return draw_params(key, pinned(model))
+
+
+@jax.jit
+def draw_params(key: Array, model: Model) -> Params:
     leaves, tree = jax.tree.flatten_with_path(gpt_specs(model), is_leaf=is_spec)
     specs = {jax.tree_util.keystr(path, simple=True, separator="."): spec for path, spec in leaves}
-    noise = named_normals(key, {name: math.prod(s.shape) for name, s in specs.items() if s.std})
+    noisy = {name: s for name, s in specs.items() if isinstance(s.std, Array) or s.std}
+    noise = named_normals(key, {name: math.prod(spec.shape) for name, spec in noisy.items()})
 
     def start(name: str, spec: Spec) -> Array:
         centre = jnp.full(spec.shape, spec.role == "gain", jnp.float32)
-        return centre + spec.std * noise[name].reshape(spec.shape) if spec.std else centre
+        return centre + spec.std * noise[name].reshape(spec.shape) if name in noise else centre
 
     return jax.tree.unflatten(tree, [start(name, spec) for name, spec in specs.items()])

@@ -1,53 +1,84 @@
-"""Linear layers, norms, activations and MLPs."""
+"""Linear layers, norms, activations, MLPs and dropout."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgpt.config import Model
-from jaxgpt.model.backends import matmul, spread
-from jaxgpt.model.registry import Registry
 from jaxgpt.model.specs import Params, linear_spec
+from jaxgpt.parts import Part, Registry
 
-NORM_EPS = 1e-5
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+Extras = dict[str, Array]
+"""What a part gives beside its output: a term `loss`, scalars to log, and arrays to capture."""
+
+
+class View(NamedTuple):
+    """What each token of a batch [B, T] knows about its place. B may be 1 for all rows alike."""
+
+    positions: Array
+    """[B, T], counted from the start of its document."""
+    mask: Array
+    """[B, 1, T, S], true where it may look: at itself and earlier tokens of its document."""
+    scored: Array | None = None
+    """[B, T], false on padding. None if there is none."""
+    rngs: Array | None = None
+    """[B]: a key for each row's dropout. None turns dropout off."""
+
+
+def causal_view(length: int, segments: Array | None = None) -> View:
+    """Tokens with equal `segments` [B, T] form one document."""
+    mask = jnp.tri(length, dtype=bool)[None]
+    if segments is None:
+        return View(jnp.arange(length)[None], mask[:, None])
+    mask &= segments[:, :, None] == segments[:, None, :]
+    return View(mask.sum(-1) - 1, mask[:, None])
+
+
+def numpy_rules(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Inside, arrays broadcast, and a float32 product does not round its factors first."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        precision = jax.config.values["jax_default_matmul_precision"] or "float32"
+        with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision(precision):
+            return function(*args, **kwargs)
+
+    return wrapped
 
 
 def linear(p: Params, x: Array) -> Array:
     """[..., in] -> [..., out]."""
-    y = matmul(x.reshape(-1, x.shape[-1]), p["weight"])
-    if "bias" in p:
-        y += spread(p["bias"], len(y))
-    return y.reshape(*x.shape[:-1], -1)
+    return x @ p["weight"] + p["bias"] if "bias" in p else x @ p["weight"]
 
 
-def rms_norm(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + NORM_EPS)
+def rms_norm(x: Array, norm_eps: float = 1e-5) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + norm_eps)
 
 
-def layer_norm(x: Array) -> Array:
-    return rms_norm(x - jnp.mean(x, -1, keepdims=True))
+def layer_norm(x: Array, norm_eps: float = 1e-5) -> Array:
+    return rms_norm(x - jnp.mean(x, -1, keepdims=True), norm_eps)
 
 
-NORMS: Registry[Callable[[Array], Array]] = Registry(
-    "model.norm", rms=rms_norm, layer=layer_norm, none=lambda x: x
-)
+NORMS = Registry("model.norm", rms=rms_norm, layer=layer_norm, none=lambda x: x)
 
 
 def norm(p: Params, x: Array, model: Model) -> Array:
     """[..., D] -> [..., D], computed in float32."""
-    y = NORMS[model.norm](x.reshape(-1, x.shape[-1]).astype(jnp.float32))
+    y = NORMS.apply(model.norm, model, x.astype(jnp.float32), norm_eps=model.norm_eps)
     if "gain" in p:
-        y *= spread(p["gain"], len(y))
+        y *= p["gain"]
     if "bias" in p:
-        y += spread(p["bias"], len(y))
-    return y.reshape(x.shape).astype(x.dtype)
+        y += p["bias"]
+    return y.astype(x.dtype)
 
 
 def gelu(x: Array) -> Array:
-    # jax.nn.gelu goes through erfc, which makes a CPU step up to a tenth slower.
     return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
 
 
@@ -61,7 +92,7 @@ def gated(activation: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return apply
 
 
-ACTIVATIONS: Registry[Callable[[Array], Array]] = Registry(
+ACTIVATIONS = Registry(
     "model.activation",
     relu=jax.nn.relu,
     relu2=lambda x: jnp.square(jax.nn.relu(x)),
@@ -73,17 +104,14 @@ ACTIVATIONS: Registry[Callable[[Array], Array]] = Registry(
 )
 
 
-class MLP(NamedTuple):
-    """The parameters of one block's MLP, and the function [..., D] -> [..., D] that uses them."""
-
-    specs: Callable[[Model], Params]
-    apply: Callable[[Params, Array, Model], Array]
+def activation(x: Array, model: Model) -> Array:
+    return ACTIVATIONS.apply(model.activation, model, x).astype(x.dtype)
 
 
 def dense_specs(model: Model) -> Params:
     hidden = max(1, round(model.mlp_ratio * model.width))
-    probe = jax.ShapeDtypeStruct((1, 2 * hidden), jnp.float32)
-    inputs_per_unit = 2 * hidden // jax.eval_shape(ACTIVATIONS[model.activation], probe).shape[-1]
+    outputs = jax.eval_shape(activation, jax.ShapeDtypeStruct((1, 1, 2 * hidden), "float32"), model)
+    inputs_per_unit = 2 * hidden // outputs.shape[-1]
     return {
         "up": linear_spec(model, model.width, inputs_per_unit * hidden, bias=model.mlp_bias),
         "down": linear_spec(model, hidden, model.width, bias=model.mlp_bias, last=True),
@@ -91,9 +119,37 @@ def dense_specs(model: Model) -> Params:
 
 
 def dense(p: Params, x: Array, model: Model) -> Array:
-    # Working the activation out again for the gradient is quicker than storing its parts.
-    activation = jax.checkpoint(ACTIVATIONS[model.activation])
-    return linear(p["down"], activation(linear(p["up"], x)))
+    return linear(p["down"], activation(linear(p["up"], x), model))
 
 
-MLPS: Registry[MLP] = Registry("model.mlp", dense=MLP(dense_specs, dense))
+MLPS = Registry("model.mlp", dense=Part(dense, dense_specs))
+
+
+def mlp_spec(model: Model) -> Params:
+    return MLPS.specs(model.mlp, model)
+
+
+def mlp(p: Params, x: Array, view: View, model: Model) -> tuple[Array, Extras]:
+    """[B, T, D] -> [B, T, D]: the MLP that the model names."""
+    scored = jnp.ones(x.shape[:2], bool) if view.scored is None else view.scored
+    return with_extras(MLPS.apply(model.mlp, model, p, x, model, scored=scored), x)
+
+
+def with_extras(result: Any, x: Array) -> tuple[Array, Extras]:
+    """An MLP or a block gives `y`, or `y` followed by a loss term, a dict, or both."""
+    y, *rest = result if isinstance(result, tuple) else (result,)
+    extras: Extras = {}
+    for more in rest:
+        extras |= more if isinstance(more, dict) else {"loss": more}
+    return y.astype(x.dtype), extras
+
+
+def dropout(x: Array, view: View, site: int, model: Model) -> Array:
+    """With a key for each row, a row's mask does not depend on how the batch is cut up."""
+    if view.rngs is None:
+        return x
+
+    def kept(rng: Array) -> Array:
+        return jax.random.bernoulli(jax.random.fold_in(rng, site), 1 - model.dropout, x.shape[1:])
+
+    return jnp.where(jax.vmap(kept)(view.rngs), x * (1 / (1 - model.dropout)), 0).astype(x.dtype)

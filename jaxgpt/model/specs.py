@@ -1,5 +1,6 @@
 """What is known about a parameter before it exists."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ def is_spec(node: Any) -> bool:
     return isinstance(node, Spec)
 
 
-def map_specs(function: Any, specs: Params, *trees: Any) -> Params:
+def map_specs(function: Callable[..., Any], specs: Params, *trees: Params) -> Params:
     return jax.tree.map(function, specs, *trees, is_leaf=is_spec)
 
 
@@ -53,6 +54,7 @@ def linear_spec(
 
 
 def norm_spec(model: Model) -> Params:
+    """The parameters of a `norm`."""
     wanted: dict[Role, bool] = {"gain": model.norm_gain, "bias": model.norm_bias}
     roles = [role for role, on in wanted.items() if on and model.norm != "none"]
     return {role: Spec((model.width,), role) for role in roles}

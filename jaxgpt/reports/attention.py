@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import write_whole, writing
 from jaxgpt.runs.inspection import Inspection, label
+from jaxgpt.storage.files import write_whole, writing
 
 FORMATS = (".png", ".svg", ".pdf")
 MOST_LABELS = 48

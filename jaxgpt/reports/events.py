@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jaxgpt.errors import require
 from jaxgpt.reports.labels import settings
 from jaxgpt.reports.records import Record
-from jaxgpt.runs.files import PARTIAL, writing
+from jaxgpt.storage.files import PARTIAL, writing
 from jaxgpt.studies.results import Curves, Study
 
 # One name, so that a second report replaces the first and does not draw each curve twice.

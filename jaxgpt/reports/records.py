@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.config import Config, flatten, override, read_settings
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import read_json
+from jaxgpt.storage.files import read_json
 from jaxgpt.studies.results import Curves, block_means
 
 CONFIG = "config.toml"

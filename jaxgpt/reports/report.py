@@ -10,7 +10,7 @@ from jaxgpt.reports.page import render
 from jaxgpt.reports.records import CONFIG, Record, read_run
 from jaxgpt.reports.runs_page import runs_page
 from jaxgpt.reports.study_page import study_page
-from jaxgpt.runs.files import write_whole, writing
+from jaxgpt.storage.files import write_whole, writing
 from jaxgpt.studies.results import RESULTS, Study, load_study
 
 NAME = "report.html"

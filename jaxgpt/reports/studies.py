@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.accel import hosts
 from jaxgpt.errors import UserError
 from jaxgpt.studies.results import Study
 from jaxgpt.studies.sweep import Source, run_sweep
-from jaxgpt.training import hosts
 
 
 def sweep(

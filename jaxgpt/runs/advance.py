@@ -1,17 +1,19 @@
-"""Taking a run's steps: metrics, checkpoints and the progress bar."""
+"""Taking a run's steps, with all that a single run adds: a progress bar, kept weights, a trace."""
 
 import contextlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 from tqdm import tqdm
 
-from jaxgpt.runs.checkpoints import Checkpoints
+from jaxgpt.accel import hosts
+from jaxgpt.engine.progress import Stretch
+from jaxgpt.engine.replay import sign
 from jaxgpt.runs.directory import RunDirectory
-from jaxgpt.runs.saving import train_and_save
-from jaxgpt.training import hosts
-from jaxgpt.training.loop import Stretch, Trainer
+from jaxgpt.runs.driver import Driver
+from jaxgpt.storage.checkpoints import Checkpoints
 
 # A trace of a whole run would be too large to open.
 PROFILED_STRETCHES = 3
@@ -24,43 +26,51 @@ def tracing(folder: Path) -> contextlib.AbstractContextManager:
 
 
 def advance(
-    trainer: Trainer,
+    driver: Driver,
     directory: RunDirectory,
-    checkpoints: Checkpoints,
     until: int,
-    heard: list[int],
+    signals: list[int],
+    callback: Callable[[], object],
     quiet: bool,
     profile: bool,
 ) -> None:
     """Every process calls this; only the leader writes."""
-    [progress], leader = trainer.progress, hosts.is_leader()
-    if leader:
-        directory.rewind_metrics(progress.step)
+    trainer, leader = driver.trainer, hosts.is_leader()
+    [progress], began_at = trainer.progress, trainer.step
     hidden = quiet or not leader or progress.step >= until or None  # None: only on a terminal.
     bar = tqdm(total=until, initial=progress.step, unit="step", disable=hidden, leave=False)
     trace, stretches = contextlib.ExitStack(), 0
 
-    def record(stretch: Stretch) -> None:
+    def observe(stretch: Stretch) -> object:
         nonlocal stretches
         if (stretches := stretches + 1) == PROFILED_STRETCHES:
             trace.close()
-        if leader:
-            directory.append_metrics(stretch, progress.step)
-        speed = progress.tokens_per_second
-        bar.set_postfix_str(f"loss {stretch.loss.mean():.4f}, {speed:,.0f} tokens/s", refresh=False)
+        loss, speed = stretch.metrics["loss"].mean(), progress.tokens_per_second
+        bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
         bar.update(progress.step - bar.n)
+        if (every := trainer.config.train.keep_every) and not stretch.last % every:
+            keep_weights(driver, directory, stretch)
+        return callback()
 
-    def save() -> None:
-        if leader:
-            directory.sync_metrics()
-        checkpoints.save(trainer.snapshot(), trainer.progress)
-        hosts.meet()
+    def sign_kept() -> None:
+        if progress.step > began_at:
+            progress.signature = sign(trainer.kept, trainer.validate, progress)
 
     with bar, trace:
         if profile and leader:
             trace.enter_context(tracing(directory.path / "profile"))
-        stopped = train_and_save(trainer, until, record, save, heard)
+        stopped = driver.run(until, signals, observe, sign_kept)
     if progress.valid_loss is None and not stopped:
         loss = float(trainer.validate(trainer.kept))
         progress.valid_loss = loss if math.isfinite(loss) else None
-    save()
+    sign_kept()
+    driver.save()
+
+
+def keep_weights(driver: Driver, directory: RunDirectory, stretch: Stretch) -> None:
+    trainer = driver.trainer
+    if trainer.step == stretch.last:
+        progress = trainer.latest_progress(stretch)
+        progress.signature = sign(trainer.state.params, trainer.validate, progress)
+        params = trainer.layout.fetch(trainer.state.params)
+        Checkpoints(directory.weights(trainer.step)).save({"params": params}, [progress])

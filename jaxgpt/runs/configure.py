@@ -8,6 +8,7 @@ from jaxgpt.config import preset as named_preset
 from jaxgpt.data.corpus import corpus_settings, is_folder
 from jaxgpt.data.reading import documents, read_text, tidy
 from jaxgpt.errors import UserError
+from jaxgpt.runs.directory import RunDirectory
 
 log = logging.getLogger("jaxgpt")
 
@@ -27,10 +28,12 @@ def configure(
     preset: str | None = None,
     config_file: str | Path | None = None,
     init: str | Path | None = None,
+    out: str | Path | None = None,
 ) -> Config:
     """A preset, then a TOML file, then `settings`. Without a preset, one is chosen for the data.
 
     With `init`, the model is that run's, and the default recipe is one for fine-tuning it.
+    `out` is where the run goes: a fine-tune that has begun there no longer needs its `init`.
     """
     changes = read_settings(Path(config_file)) if config_file else {}
     changes |= anchor_paths(settings or {}, Path.cwd())
@@ -40,7 +43,7 @@ def configure(
         changes |= anchor_paths({"data.path": file}, Path.cwd())
     if isinstance(path := changes.get("data.path"), str) and is_folder(path):
         changes |= corpus_settings(Path(path), changes)
-    if init is not None:
+    if (init := model_source(init, out)) is not None:
         from jaxgpt.runs.finetune import inherit  # It loads JAX.
 
         return inherit(init, changes, preset)
@@ -53,4 +56,17 @@ def configure(
             reason = "nearly all lines are short" if lines else "this is running text"
         preset = "lines" if lines else "text"
         log.info("Using the preset %s: %s.", preset, reason)
-    return named_preset(preset or "microgpt", changes)
+    config = named_preset(preset or "microgpt", changes)
+    kept = RunDirectory(Path(out)).first_release_settings(config) if out else {}
+    for key in kept.keys() & changes.keys():
+        raise UserError(
+            f"{out} holds another run ({key} was {kept[key]!r} and is now {changes[key]!r}); "
+            "leave the setting out to resume it, or choose another --out"
+        )
+    return config
+
+
+def model_source(init: str | Path | None, out: str | Path | None) -> str | Path | None:
+    """The run whose model a fine-tune takes: `init`, or if that is gone, the fine-tune itself."""
+    gone = init is None or not Path(init).exists()
+    return out if gone and out and RunDirectory(Path(out)).is_fine_tune() else init

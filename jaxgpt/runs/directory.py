@@ -1,28 +1,33 @@
-"""The files of a run, other than its checkpoints."""
+"""The files of a run, other than its checkpoints and metrics. This imports no JAX."""
 
 import contextlib
 import importlib.metadata
 import io
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgpt.config import Config, flatten, override, read_settings
+from jaxgpt.config import Config, flatten, nested, override, read_settings
 from jaxgpt.data.tokenizers import Tokenizer, restore_tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import FORMAT, STAMP, read_json, sync, write_json, write_whole
-from jaxgpt.training.loop import Stretch
+from jaxgpt.storage.files import FORMAT, STAMP, is_marker, read_json, write_json, write_whole
+from jaxgpt.storage.migrations import began_in_format_1, format_1_settings, stored_config
 
 MANIFEST = "manifest.json"
 # Settings that change a model by rounding at most. The data's hash stands in for its name.
 PLACEMENT = ("train.save_every", "train.devices", "train.sharding", "train.remat")
-INCIDENTAL = ("sample.", "data.path", "data.encoding", "data.tokenizer", *PLACEMENT)
+INCIDENTAL = (
+    "sample.",
+    "data.path",
+    "data.encoding",
+    "data.tokenizer",
+    "train.keep_every",
+    *PLACEMENT,
+)
 
 
 def essentials(config: Config) -> dict[str, Any]:
@@ -31,6 +36,8 @@ def essentials(config: Config) -> dict[str, Any]:
 
 def environment() -> dict[str, Any]:
     """What a run's rounding depends on."""
+    import jax
+
     libraries = ("jaxgpt", "jax", "jaxlib", "optax", "orbax-checkpoint", "numpy")
     return {
         "versions": {name: importlib.metadata.version(name) for name in libraries},
@@ -54,20 +61,29 @@ def read_manifest(path: Path, kind: str) -> dict[str, Any]:
     manifest = read_json(path)
     with damage_named(path):
         version = manifest["format"]
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise UserError(
-            f"{path.parent} has format {version} and this jaxgpt reads format "
+            f"{path.parent} has format {version} and this jaxgpt reads up to format "
             f"{FORMAT}; upgrade jaxgpt"
         )
     return manifest
+
+
+def upgrade(path: Path, manifest: dict[str, Any]) -> None:
+    """An older jaxgpt must not take up what this one adds to a directory."""
+    if manifest["format"] != FORMAT:
+        write_json(path, {"began_in_format": manifest["format"]} | manifest | STAMP)
 
 
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.toml"
-        self.metrics_file = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
+
+    def weights(self, step: int) -> Path:
+        """Where `train.keep_every` keeps them."""
+        return self.path / "weights" / str(step)
 
     def create(
         self, config: Config, tokenizer: Tokenizer, known: NDArray | None, origin: dict[str, Any]
@@ -80,18 +96,38 @@ class RunDirectory:
             write_whole(self.path / "documents.npy", buffer.getvalue())
         self.write_config(config)
 
+    def update(self, config: Config) -> None:
+        """Before a run goes on: its settings that may change, and the format that it now writes."""
+        upgrade(self.path / MANIFEST, manifest := self.manifest())
+        if self.config() != config or manifest["format"] != FORMAT:
+            self.write_config(config)
+
+    def is_fine_tune(self) -> bool:
+        """Whether it began from another run, and has saved weights of its own."""
+        begun = is_marker(self.path / MANIFEST) and any(self.checkpoints.glob("[0-9]*"))
+        return begun and "init" in self.manifest()
+
+    def first_release_settings(self, config: Config) -> dict[str, Any]:
+        """Of a run that format 1 began: what its command meant then, where `config` differs."""
+        if not self.config_file.exists() or not is_marker(self.path / MANIFEST):
+            return {}
+        if not began_in_format_1(self.manifest()):
+            return {}
+        given, then = flatten(config), format_1_settings(self.config())
+        return {key: value for key, value in then.items() if given[key] != value}
+
     def write_config(self, config: Config) -> None:
         # Data that lies inside the run moves with it.
         source, home = Path(config.data.path), self.path.resolve()
         if source.is_relative_to(home):
             config = override(config, {"data.path": source.relative_to(home)})
-        write_whole(self.config_file, msgspec.toml.encode(config))
+        write_whole(self.config_file, msgspec.toml.encode(nested(config)))
 
     def manifest(self) -> dict[str, Any]:
         return read_manifest(self.path / MANIFEST, "run")
 
     def config(self) -> Config:
-        return override(Config(), read_settings(self.config_file))
+        return stored_config(read_settings(self.config_file))
 
     def tokenizer(self) -> Tokenizer:
         with damage_named(path := self.path / "vocabulary.json"):
@@ -100,30 +136,3 @@ class RunDirectory:
     def known(self) -> NDArray | None:
         with damage_named(path := self.path / "documents.npy"):
             return np.load(path, allow_pickle=False) if path.exists() else None
-
-    def metrics(self) -> list[dict[str, Any]]:
-        text = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
-        return msgspec.json.Decoder().decode_lines(text[: text.rfind(b"\n") + 1])
-
-    def rewind_metrics(self, steps: int) -> None:
-        """Drop the lines of steps that were taken after the last checkpoint."""
-        with self.metrics_file.open("a+b") as file:
-            file.seek(0)
-            line = file.readline()
-            # An imported run has no lines for the steps that it took elsewhere.
-            before = msgspec.json.decode(line)["step"] - 1 if line.endswith(b"}\n") else steps
-            file.seek(0)
-            file.truncate(sum(map(len, itertools.islice(file, max(steps - before, 0)))))
-
-    def append_metrics(self, stretch: Stretch, reached: int) -> None:
-        """A line for each step of the stretch up to `reached`."""
-        steps = range(stretch.first + 1, reached + 1)
-        columns = zip(steps, stretch.loss[0].tolist(), stretch.lr[0].tolist(), strict=False)
-        lines = [{"step": step, "loss": loss, "lr": lr} for step, loss, lr in columns]
-        if stretch.valid_loss is not None and len(lines) == stretch.loss.shape[1]:
-            lines[-1]["valid_loss"] = float(stretch.valid_loss[0])
-        with self.metrics_file.open("ab") as file:
-            file.write(msgspec.json.Encoder().encode_lines(lines))
-
-    def sync_metrics(self) -> None:
-        sync(self.metrics_file)

@@ -6,13 +6,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from msgspec.structs import replace
 
 from jaxgpt.config import Config, Data, flatten, override
 from jaxgpt.config import preset as named_preset
 from jaxgpt.data.corpus import is_folder
+from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.model.init import check_shapes
 from jaxgpt.model.specs import Params
+from jaxgpt.parts import declared_options
+from jaxgpt.runs.configure import model_source
 from jaxgpt.runs.directory import RunDirectory
+from jaxgpt.runs.run import load
 
 RECIPE = {
     "optim": {"name": "adamw", "b1": 0.9, "b2": 0.99, "clip": 1.0, "schedule": "linear"},
@@ -21,7 +27,7 @@ RECIPE = {
 # Adam's safe rate falls with the width. This gives GPT-2 5e-5.
 RATE_TIMES_WIDTH = 0.04
 STEP_TOKENS = 2048
-MOST_BATCH = 32
+MAX_BATCH = 32
 # Tokens times width in one pass. This gives GPT-2 one window at a time, which a laptop holds.
 PASS_NUMBERS = 2**20
 TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
@@ -38,6 +44,9 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         raise UserError(f"{init} has no data of its own; name a file to train on")
     parent = directory.config()
     config = Config(data=parent.data, model=parent.model, sample=parent.sample)
+    # The options of the parent's loss and optimizer stay behind with them.
+    options = tuple(item for item in parent.model.options if item[0] in declared_options(config))
+    config = replace(config, model=replace(parent.model, options=options))
     if changes.get("data.path", parent.data.path) != parent.data.path:
         # The parent's splits and encoding say nothing about another file.
         kept = {key: getattr(parent.data, key) for key in ("mode", "tokenizer", "vocab_size")}
@@ -60,8 +69,8 @@ def gentle(config: Config, changes: dict[str, Any]) -> Config:
     given = {key: changes[key] for key in sizes if key in changes}
     config = override(config, given)
     model = config.model
-    windows = min(max(STEP_TOKENS // model.context, 1), MOST_BATCH)
-    batch = given.get("train.batch", MOST_BATCH if config.data.mode == "lines" else windows)
+    windows = min(max(STEP_TOKENS // model.context, 1), MAX_BATCH)
+    batch = given.get("train.batch", MAX_BATCH if config.data.mode == "lines" else windows)
     rows = max(PASS_NUMBERS // (model.context * model.width), 1)
     rate = float(f"{RATE_TIMES_WIDTH * model.widening / model.width:.1g}")
     return override(
@@ -87,6 +96,22 @@ def check_inherited(settings: dict[str, Any], parent: Config, init: str | Path) 
             f"the architecture and tokenizer come from {init} ({summary(clashes)}); leave such "
             "settings out: only model.dropout and a shorter model.context may differ"
         )
+
+
+def starting_point(
+    config: Config, init: str | Path | None, out: str | Path | None
+) -> tuple[Tokenizer | None, Params | None, dict[str, Any]]:
+    """The tokenizer and parameters that `init` hands down, and what the manifest says of it."""
+    if (source := model_source(init, out)) is None:
+        return None, None, {}
+    if source != init:
+        own = RunDirectory(Path(source))
+        return own.tokenizer(), None, {key: own.manifest()[key] for key in ("init", "init_hash")}
+    parent = load(source)
+    check_inherited(flatten(config), parent.config, source)
+    check_shapes(params := shorten(parent.params, config.model.context), config.model)
+    origin = {"init": str(parent.path.resolve()), "init_hash": weights_hash(parent.params)}
+    return parent.tokenizer, params, origin
 
 
 def summary(differences: list[str]) -> str:

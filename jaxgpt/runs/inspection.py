@@ -3,7 +3,6 @@
 Axes: L layers, H heads, T tokens, V vocabulary.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +13,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from jaxgpt.accel.programs import Program
 from jaxgpt.config import Model
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.model.attention import attention_weights
-from jaxgpt.model.gpt import causal_view, check_tokens, features, unembed
+from jaxgpt.model.gpt import check_ids, gpt_apply
 from jaxgpt.model.specs import Params
 from jaxgpt.runs.run import Run, load
 from jaxgpt.sampling.generate import round_up
@@ -64,12 +63,13 @@ def inspect(run: Run | str | Path, prompt: str = "") -> Inspection:
 
 
 def inspect_ids(run: Run, prompt: Sequence[int]) -> Inspection:
-    model = run.config.model
+    model = run.model
     ids = np.array(prompt[-model.context :], np.int32)
-    check_tokens(ids, model)
+    check_ids(ids, model)
     T = len(ids)
     size = min(model.context, max(SHORTEST_PASS, round_up(T)))
-    log_probs, attention = jax.device_get(look(run.params, np.pad(ids, (0, size - T)), model))
+    seen = Program(look)(run.params, np.pad(ids, (0, size - T)), model)
+    log_probs, attention = jax.device_get(seen)
     if np.isnan(log_probs[:T]).any():
         raise UserError("the model's output is not finite; train it with a lower optim.lr")
     return Inspection(
@@ -83,13 +83,12 @@ def inspect_ids(run: Run, prompt: Sequence[int]) -> Inspection:
     )
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def look(params: Params, ids: Array, model: Model) -> tuple[Array, Array]:
     """[T] -> log probabilities [T, V] and attention weights [L, H, T, T]."""
-    view = causal_view(len(ids))
-    x, (queries, (keys, _)) = features(params, ids[None], view, model)
-    weights = jax.vmap(lambda q, k: attention_weights(q, k, view.mask, model))(queries, keys)
-    return jax.nn.log_softmax(unembed(params, x[0], model)), weights[:, 0]
+    logits, activations = gpt_apply(params, ids, model, capture=True)
+    # A plugin's block may have no attention, and so no heads.
+    none = np.zeros((model.layers, 0, len(ids), len(ids)), np.float32)
+    return jax.nn.log_softmax(logits), activations.get("attention", none)  # type: ignore[return-value]
 
 
 def token_texts(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:

@@ -23,7 +23,7 @@ from jaxgpt.data.survey import Survey
 from jaxgpt.data.tokenfiles import checksum, remembered
 from jaxgpt.data.tokenizers import Tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import PARTIAL, own, sync, write_json
+from jaxgpt.storage.files import PARTIAL, own, sync, write_json
 
 log = logging.getLogger("jaxgpt")
 

@@ -1,5 +1,6 @@
 """A trained model, loaded from its directory."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,20 +8,24 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
-from jaxgpt.config import Config, anchor_paths, override
+from jaxgpt.accel.placement import Layout
+from jaxgpt.config import Config, Model, anchor_paths, override
 from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_dataset, load_split
 from jaxgpt.data.tokenizers import Tokenizer
+from jaxgpt.engine.evaluation import Evaluator
+from jaxgpt.engine.progress import Progress
+from jaxgpt.engine.replay import SCORING, agree, culprit, plugins, predicts_alike
 from jaxgpt.errors import UserError, unknown
 from jaxgpt.model.init import count_parameters, gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.checkpoints import Checkpoints
+from jaxgpt.parts import model_parts, pinned
 from jaxgpt.runs.directory import RunDirectory
+from jaxgpt.runs.history import MetricsFile
 from jaxgpt.sampling.text import Continuation, sample_text
-from jaxgpt.training.evaluation import Evaluator
-from jaxgpt.training.loop import Progress
-from jaxgpt.training.placement import Layout
+from jaxgpt.storage.checkpoints import Checkpoints
 
 
 class Evaluation(NamedTuple):
@@ -39,14 +44,22 @@ class Run:
     config: Config = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
     params: Params = field(repr=False)
-    progress: Progress
+    progress: Progress = field(repr=False)
+    pinned: Model = field(repr=False)
+    """`config.model` with the plugins that it was opened with, whatever is registered later."""
+
+    @property
+    def model(self) -> Model:
+        """What to give `gpt_apply`, with `params`."""
+        model = pinned(self.pinned, again=True)
+        if model != self.pinned:
+            check_meaning(self, model)
+        return model
 
     @property
     def status(self) -> str:
         """`ok`, `stopped` before the last step, or `diverged`."""
-        if self.progress.diverged_at is not None:
-            return "diverged"
-        return "stopped" if self.step < self.config.train.steps else "ok"
+        return self.progress.status(self.config.train.steps)
 
     @property
     def step(self) -> int:
@@ -62,7 +75,7 @@ class Run:
 
     @property
     def parameters(self) -> int:
-        return count_parameters(self.config.model)
+        return count_parameters(self.pinned)
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -70,8 +83,8 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """A dict for each step, with `step`, `loss`, `lr` and, where measured, `valid_loss`."""
-        return RunDirectory(self.path).metrics()
+        """A dict for each step, with its `step`, `loss`, `lr`, `tokens` and all that was logged."""
+        return MetricsFile(self.path).read()
 
     @functools.cached_property
     def known(self) -> NDArray | None:
@@ -84,6 +97,7 @@ class Run:
         config = override(
             self.config, sample=settings, seed=self.config.seed if seed is None else seed
         )
+        config = replace(config, model=self.model)
         samples = sample_text(
             self.params, self.tokenizer, config, seed=config.seed, uniforms=uniforms
         )
@@ -107,8 +121,9 @@ class Run:
             part = load_split(data, self.tokenizer)
         if not part.targets:
             return Evaluation(None, None, 0)
-        layout = Layout.for_scoring(self.config.model, part)
-        loss = float(Evaluator(part, self.config.model, layout)(layout.put_weights(self.params)))
+        model = self.model
+        layout = Layout.for_scoring(model, part)
+        loss = float(Evaluator(part, model, layout)(layout.put_weights(self.params)))
         return Evaluation(loss, part.bits_per_byte(loss), part.targets)
 
     def own_split(self, name: str) -> Split:
@@ -117,7 +132,7 @@ class Run:
         data_hash = RunDirectory(self.path).manifest()["data_hash"]
         if data_hash is None:
             raise UserError(
-                f"{self.path} was imported and has no data of its own; name a file to evaluate on"
+                f"{self.path} was made elsewhere and has no data of its own; name a file to evaluate on"
             )
         dataset = load_dataset(self.config.data, self.tokenizer)
         if dataset.digest != data_hash:
@@ -128,18 +143,54 @@ class Run:
         return getattr(dataset, name)
 
 
-def load(path: str | Path) -> Run:
-    """Open a run directory. It may be training meanwhile; nothing in it is ever executed."""
+def load(path: str | Path, step: int | None = None) -> Run:
+    """Open a run directory. It may be training meanwhile; nothing in it is ever executed.
+
+    `step` opens the weights that `train.keep_every` kept there.
+    """
     directory = RunDirectory(Path(path))
-    directory.manifest()
-    config = directory.config()
+    manifest, config = directory.manifest(), directory.config()
+    model = pinned(config.model)
 
     def kept(progress: list[Progress]) -> dict[str, Params]:
-        return {"params" if progress[0].best_step is None else "best": gpt_shapes(config.model)}
+        return {"params" if progress[0].best_step is None else "best": gpt_shapes(model)}
 
-    found = Checkpoints(directory.checkpoints).load(kept)
+    found = Checkpoints(directory.checkpoints if step is None else directory.weights(step)).load(
+        kept
+    )
+    if found is None and step is not None:
+        steps = sorted(int(own.name) for own in directory.weights(0).parent.glob("[0-9]*"))
+        remedy = f"it has {str(steps)[1:-1]:.200}" if steps else "train with train.keep_every"
+        raise UserError(f"{path} kept no weights at step {step}; {remedy}")
     if found is None:
         raise UserError(f"{path} has no checkpoint yet; let it train for longer")
     arrays, [progress] = found
     [params] = jax.device_put(arrays).values()
-    return Run(directory.path, config, directory.tokenizer(), params, progress)
+    run = Run(directory.path, config, directory.tokenizer(), params, progress, model)
+    check_meaning(run, model)
+    if progress.fingerprint is None and manifest.get("plugin_hash"):
+        check_by_validation(run)
+    return run
+
+
+def changed(run: Run, model: Model) -> UserError:
+    cause = culprit(run.progress.fingerprint, model_parts(model))
+    return UserError(
+        f"{cause} since {run.path} was trained, so its weights would give false results; undo "
+        "that, or train anew"
+    )
+
+
+def check_meaning(run: Run, model: Model) -> None:
+    if not predicts_alike(run.params, model, run.progress):
+        raise changed(run, model)
+
+
+def check_by_validation(run: Run) -> None:
+    """Format 1 stored no signature, but its validation loss serves while the data is there."""
+    loss = None
+    if run.valid_loss and run.status != "diverged" and plugins(model_parts(run.pinned)):
+        with contextlib.suppress(UserError):
+            loss = run.evaluate().loss
+    if loss is not None and not agree(loss, run.valid_loss or 0, SCORING):
+        raise changed(run, run.pinned)

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 from numpy.typing import NDArray
 
-from jaxgpt.config import Config
+from jaxgpt.config import Config, anchor_paths, override
 from jaxgpt.data.tokenizers import Tokenizer
+from jaxgpt.engine import replay
+from jaxgpt.engine.progress import Fingerprint, Progress
 from jaxgpt.errors import UserError
+from jaxgpt.model.init import check_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.checkpoints import Checkpoints
+from jaxgpt.parts import model_parts, pinned, with_options
 from jaxgpt.runs.directory import RunDirectory
-from jaxgpt.runs.files import PARTIAL, sync, writing
 from jaxgpt.runs.run import Run
-from jaxgpt.training.loop import Progress
+from jaxgpt.storage.checkpoints import Checkpoints
+from jaxgpt.storage.files import PARTIAL, sync, writing
 
 
 def check_vacant(path: Path) -> None:
@@ -55,7 +59,7 @@ def store_run(
     *,
     data_hash: str | None = None,
     known: NDArray | None = None,
-    optimizer: Any = None,
+    optimizer: optax.OptState | None = None,
     **origin: Any,
 ) -> Run:
     """Write a new run whose kept model is `params`. `origin` goes into its manifest.
@@ -63,14 +67,32 @@ def store_run(
     `data_hash` and `known` are the dataset's; without them the run has no splits of its own.
     Only with `optimizer`, the optax state that goes with `params`, can `train` resume it.
     """
-    progress = progress or Progress()
+    progress, model = progress or Progress(), pinned(config.model)
+    if progress.fingerprint and not progress.signature:
+        signer = replay.signer(model, min(model.context, replay.MAX_SIGNATURE))
+        progress.signature = replay.sign(params, signer, progress)
     arrays: dict[str, Any] = {"params" if progress.best_step is None else "best": params}
     if optimizer is not None:
-        arrays |= {"params": params, "optimizer": jax.tree.leaves(optimizer)}
+        arrays |= {"params": params, "optimizer": optimizer}
     origin |= {"data_hash": data_hash, "resumable": optimizer is not None}
     with staged(Path(out)) as draft:
         draft.mkdir()
         directory = RunDirectory(draft)
         directory.create(config, tokenizer, known, origin)
         Checkpoints(directory.checkpoints).save(arrays, [progress])
-    return Run(Path(out), config, tokenizer, jax.device_put(params), progress)
+    return Run(Path(out), config, tokenizer, jax.device_put(params), progress, model)
+
+
+def save(params: Params, config: Config, tokenizer: Tokenizer, out: str | Path) -> Run:
+    """Store the result of a loop of one's own as a run, to sample, score, export or fine-tune."""
+    config = with_options(override(config, anchor_paths(config, Path.cwd())))
+    if tokenizer.vocab_size != config.model.vocab_size:
+        raise UserError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens and the model "
+            f"{config.model.vocab_size}; give the tokenizer that it was trained with"
+        )
+    check_shapes(params, config.model)
+    parts = replay.plugins(model_parts(pinned(config.model)))
+    progress = Progress(config.train.steps, fingerprint=Fingerprint(replay.code_hash(), parts, []))
+    params = jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, "float32"), params)
+    return store_run(out, config, tokenizer, params, progress, source="jaxgpt.save")

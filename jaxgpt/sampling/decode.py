@@ -1,9 +1,8 @@
-"""The compiled loops that write tokens: with a cache within the context, sliding beyond it.
+"""The compiled loops that write tokens: with a cache where that is exact, else by full passes.
 
 Here `params["blocks"]` is a list of layers: slicing a stack would copy every weight per token.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgpt.accel.kernels import accelerated
 from jaxgpt.config import Model
-from jaxgpt.model.attention import View, causal_view
-from jaxgpt.model.gpt import Cache, block, embed, unembed, unstack
-from jaxgpt.model.programs import program
+from jaxgpt.model.attention import Cache
+from jaxgpt.model.gpt import forward, unembed, unstack
+from jaxgpt.model.layers import View, causal_view
 from jaxgpt.model.specs import Params
 from jaxgpt.sampling.pick import Picking, distribution, pick
 
@@ -36,20 +36,13 @@ Written = tuple[Array, Array]
 """Tokens, -1 once a row is finished, and their probabilities, shaped like the uniforms."""
 
 
-@jax.jit
-def by_layer(params: Params) -> Params:
-    return params | {"blocks": unstack(params["blocks"])}
+def by_layer(params: Params, model: Model) -> Params:
+    return params | {"blocks": unstack(params["blocks"], model)}
 
 
-def forward(
-    params: Params, tokens: Array, view: View, caches: list[Any], model: Model
-) -> tuple[Array, list[Cache]]:
-    """[B, T] -> logits after the last token [B, V], and each layer's cache."""
-    x, filled = embed(params, tokens, view, model), []
-    for p, cache in zip(params["blocks"], caches, strict=True):
-        x, seen = block(p, x, view, None, cache, model)
-        filled.append(seen.cache)
-    return unembed(params, x[:, -1], model), filled
+def logits_at(index: Any) -> Callable[[Params, Array, Model], Array]:
+    """A readout [B, T, D] -> [B, V]."""
+    return lambda params, x, model: unembed(params, x[:, index], model)
 
 
 def write(
@@ -68,29 +61,27 @@ def write(
         written = tokens.at[i].set(jnp.where(done, -1, token)), probs.at[i].set(prob)
         return i + 1, token.astype(last.dtype), done | (token == request.end), memory, written
 
-    blank = jnp.full(request.uniforms.shape, -1, jnp.int32), jnp.zeros_like(request.uniforms)
-    start = (jnp.int32(0), request.last, request.done, memory, blank)
+    empty = jnp.full(request.uniforms.shape, -1, jnp.int32), jnp.zeros_like(request.uniforms)
+    start = (jnp.int32(0), request.last, request.done, memory, empty)
     *_, memory, written = lax.while_loop(unfinished, one_token, start)
     return written, memory
 
 
-@functools.partial(jax.jit, static_argnames=("rows", "span", "model"))
 def prefill(
-    params: Params, prompt: Array | None, rows: int, span: int, model: Model
+    params: Params, model: Model, prompt: Array | None, *, rows: int, span: int
 ) -> list[Cache]:
     """Caches of `span` positions for `rows` rows that all begin with `prompt` [1, T]."""
-    empty = jnp.zeros((1, model.heads, span, model.head_size), jnp.float32)
+    empty = jnp.zeros((1, model.kv_heads, span, model.head_size), jnp.float32)
     caches = [(empty, empty)] * model.layers
     if prompt is not None:
         length = prompt.shape[1]
         view = View(jnp.arange(length)[None], jnp.tri(length, span, dtype=bool)[None, None])
-        _, caches = forward(params, prompt, view, caches, model)
+        caches = forward(params, prompt, view, model, caches=caches).caches
     return jax.tree.map(lambda cache: jnp.repeat(cache, rows, axis=0), caches)
 
 
-@program(static_argnames="model", donate_argnames="caches")
 def write_cached(
-    params: Params, caches: list[Cache], position: Array, request: Request, model: Model
+    params: Params, model: Model, caches: list[Cache], position: Array, request: Request
 ) -> tuple[Written, list[Cache]]:
     """`request.last` stands at `position`, and the caches hold all that comes before it."""
     span = caches[0][0].shape[2]
@@ -98,21 +89,27 @@ def write_cached(
     def advance(caches: list[Cache], last: Array, i: Array) -> tuple[Array, list[Cache]]:
         mask = jnp.arange(span) <= position + i
         view = View((position + i).reshape(1, 1), mask.reshape(1, 1, 1, span))
-        return forward(params, last[:, None], view, caches, model)
+        result = forward(params, last[:, None], view, model, readout=logits_at(-1), caches=caches)
+        return result.output, result.caches
 
     return write(advance, caches, request)
 
 
-@program(static_argnames="model")
-def write_sliding(params: Params, window: Array, request: Request, model: Model) -> Written:
-    """`window` [B, context] holds the tokens before `request.last`.
+def write_uncached(
+    params: Params, model: Model, window: Array, known: Array | None, request: Request
+) -> Written:
+    """A full pass for each token. Once the window slides, no cache would be exact.
 
-    Once the window slides, every position has another past, so no cache would be exact.
+    `window` [B, T] begins with the `known` tokens before `request.last`; None if they fill it.
     """
+    length = window.shape[1]
+    model, view = accelerated(model, length, packed=False), causal_view(length)
 
     def advance(window: Array, last: Array, i: Array) -> tuple[Array, Array]:
-        window = jnp.concatenate([window[:, 1:], last[:, None]], axis=1)
-        view = causal_view(model.context)
-        return forward(params, window, view, [None] * model.layers, model)[0], window
+        if known is None:
+            at, window = -1, jnp.concatenate([window[:, 1:], last[:, None]], axis=1)
+        else:
+            at, window = known + i, window.at[:, known + i].set(last)
+        return forward(params, window, view, model, readout=logits_at(at)).output, window
 
     return write(advance, window, request)[0]

@@ -9,19 +9,21 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jaxgpt.accel import machine
+from jaxgpt.accel.machine import core_count
+from jaxgpt.accel.programs import Program, Tuning
 from jaxgpt.config import Model, Sample
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError
-from jaxgpt.model.backends import core_count, platform
-from jaxgpt.model.gpt import check_tokens
-from jaxgpt.model.programs import Tuning
+from jaxgpt.model.gpt import BLOCKS, check_ids
 from jaxgpt.model.specs import Params
-from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_sliding
+from jaxgpt.parts import pinned
+from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_uncached
 from jaxgpt.sampling.pick import Picking
 
 # Tokens per compiled call. Between calls Python looks for stop text and hears Ctrl-C.
 CHUNK = 32
-MOST_ROWS = 1024
+MAX_ROWS = 1024
 CACHE_NUMBERS = 2**27
 SLIDING_TOKENS = 4096
 # Parameters × tokens that take no noticeable time. Rows within this are free, so that small
@@ -56,13 +58,19 @@ def generate(
     row's tokens and how many of them it has seen before, and may give a length to end the row at.
     """
     recent = np.asarray(prompt, np.int32)[-model.context :]
-    check_tokens(recent, model)
+    check_ids(recent, model)
+    model = pinned(model)
     if uniforms is not None and np.shape(uniforms) != (sample.count, sample.length):
         raise UserError(f"uniforms must have the shape {(sample.count, sample.length)}")
-    writer = Writer(by_layer(params), model, recent, sample, end, seed, uniforms, stop)
-    cached = min(sample.length, model.context - len(recent) + 1)
-    writer.cached(cached)
-    writer.sliding(cached)
+    writer = Writer(
+        Program(by_layer)(params, model), model, recent, sample, end, seed, uniforms, stop
+    )
+    within = min(sample.length, model.context - len(recent) + 1)
+    if BLOCKS.takes(model.block, "cache"):
+        writer.cached(within)
+    else:
+        writer.uncached(0, within)
+    writer.uncached(within, sample.length)
     used = writer.lengths.max(initial=0)
     return Generated(writer.tokens[:used].T, writer.probabilities[:used].T, writer.lengths)
 
@@ -119,13 +127,13 @@ class Writer:
     def cached(self, length: int) -> None:
         rows, known = np.arange(len(self.done)), len(self.prompt) - 1
         span = min(self.model.context, max(64, round_up(known + length)))
-        if self.end >= 0 and len(rows) > 16 * MOST_ROWS:
+        if self.end >= 0 and len(rows) > 16 * MAX_ROWS:
             # A group runs until its longest row ends. It is cheaper to stop at a usual length,
             # and to write the few longer rows again with the same draws.
-            self.write_groups(rows[:MOST_ROWS], length, span)
-            usual = round_up(int(np.quantile(self.lengths[:MOST_ROWS], 0.8)), bits=2)
+            self.write_groups(rows[:MAX_ROWS], length, span)
+            usual = round_up(int(np.quantile(self.lengths[:MAX_ROWS], 0.8)), bits=2)
             if 2 * usual <= length:
-                self.write_groups(rows[MOST_ROWS:], usual, known + usual)
+                self.write_groups(rows[MAX_ROWS:], usual, known + usual)
             rows = np.flatnonzero(~self.done)
             self.lengths[rows] = 0
         self.write_groups(rows, length, span)
@@ -136,30 +144,39 @@ class Writer:
         head = np.pad(self.prompt[:-1], (0, size - known))[None] if known else None
 
         def write(rows: NDArray, busy: bool) -> None:
-            advance = write_cached(Tuning.of(model, len(rows), busy))
-            caches = prefill(self.params, head, len(rows), span, model)
+            tuning = Tuning.of(model, self.parameters, len(rows), busy)
+            advance = Program(write_cached, tuning, donated=(2,))
+            caches = Program(prefill, Tuning())(self.params, model, head, rows=len(rows), span=span)
             for at in range(0, length, CHUNK):
                 request = self.request(rows, at, length)
                 if request.done.all():
                     break
                 position = np.int32(known + at)
-                written, caches = advance(self.params, caches, position, request, model)
+                written, caches = advance(self.params, model, caches, position, request)
                 self.take(rows, at, request.steps, written)
 
-        most = min(MOST_ROWS, CACHE_NUMBERS // (2 * model.layers * model.width * span))
+        most = min(
+            MAX_ROWS, CACHE_NUMBERS // (2 * model.layers * model.kv_heads * model.head_size * span)
+        )
         batches = groups(chosen, most, self.parameters)
-        write_each(write, batches, together=len(batches) >= 16 and most == MOST_ROWS)
+        write_each(write, batches, together=len(batches) >= 16 and most == MAX_ROWS)
 
-    def sliding(self, first: int) -> None:
-        context, length = self.model.context, len(self.tokens)
+    def uncached(self, first: int, length: int) -> None:
+        context = self.model.context
         work = self.parameters * context
-        together = platform() == "cpu" and 32 * work > FREE_WORK and self.parameters <= SMALL_MODEL
+        together = (
+            machine.platform() == "cpu" and 32 * work > FREE_WORK and self.parameters <= SMALL_MODEL
+        )
 
         def write(at: int, rows: NDArray, busy: bool) -> None:
-            advance = write_sliding(Tuning.of(self.model, len(rows) * context, busy))
+            tuning = Tuning.of(self.model, self.parameters, len(rows) * context, busy)
             window = self.history(rows, at, context + 1)[:, :-1]
-            request = self.request(rows, at, length)
-            self.take(rows, at, request.steps, advance(self.params, window, request, self.model))
+            known = np.int32(window.shape[1]) if window.shape[1] < context else None
+            window = np.pad(window, ((0, 0), (0, context - window.shape[1])))
+            request, advance = self.request(rows, at, length), Program(write_uncached, tuning)
+            self.take(
+                rows, at, request.steps, advance(self.params, self.model, window, known, request)
+            )
 
         for at in range(first, length, CHUNK):
             if not len(rows := np.flatnonzero(~self.done)):

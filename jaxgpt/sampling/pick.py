@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from jaxgpt.config import Sample
-from jaxgpt.model.backends import row_max
 
 
 class Picking(NamedTuple):
@@ -34,7 +33,7 @@ def first(chosen: Array) -> Array:
 def distribution(logits: Array, picking: Picking) -> Array:
     """Logits [B, V] -> probabilities [B, V], after temperature, then top-k, then top-p."""
     ids = jnp.arange(logits.shape[-1])[None]
-    below_top = logits - row_max(logits)
+    below_top = logits - logits.max(-1, keepdims=True)
     greedy = jnp.where(ids == first(below_top == 0)[:, None], 0, -jnp.inf)
     cold = picking.temperature < 1e-30
     # Adding 0 * below_top lets a logit that is not finite show, as it does at any temperature.

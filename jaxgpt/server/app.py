@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxgpt.errors import UserError, require
-from jaxgpt.runs.interrupts import Interrupted
 from jaxgpt.server.service import Conflict, Service
+from jaxgpt.storage.signals import Interrupted
 
 log = logging.getLogger("jaxgpt")
 
@@ -35,7 +35,7 @@ class Jobs(Executor):
     def work(self) -> NoReturn:
         while True:
             try:
-                # A signal that lands in another thread is heard only when this one wakes.
+                # A signal that lands in another thread is signals only when this one wakes.
                 future, job = self.waiting.get(timeout=0.2)
             except queue.Empty:
                 continue

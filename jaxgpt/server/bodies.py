@@ -6,13 +6,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from jaxgpt.config import PRESETS
 
-MOST_STEPS = 100_000
-MOST_COUNT = 1_000
-MOST_LENGTH = 2_000
-MOST_TOKENS = 200_000
+MAX_STEPS = 100_000
+MAX_COUNT = 1_000
+MAX_LENGTH = 2_000
+MAX_TOKENS = 200_000
 """Count times length."""
-MOST_PROMPT = 10_000
-MOST_WEIGHTS = 2**25
+MAX_PROMPT = 10_000
+MAX_WEIGHTS = 2**25
 """Layers times heads times the square of the tokens in the context."""
 
 
@@ -38,7 +38,7 @@ class Load(BaseModel):
 class Train(BaseModel):
     model_config = body(steps=100)
 
-    steps: int = Field(ge=1, le=MOST_STEPS, description="how many more; the schedule may end first")
+    steps: int = Field(ge=1, le=MAX_STEPS, description="how many more; the schedule may end first")
 
 
 class Sample(BaseModel):
@@ -46,13 +46,13 @@ class Sample(BaseModel):
 
     model_config = body(count=5, temperature=0.8, seed=1)
 
-    count: int | None = Field(None, ge=0, le=MOST_COUNT)
-    length: int | None = Field(None, ge=1, le=MOST_LENGTH, description="most tokens in a sample")
+    count: int | None = Field(None, ge=0, le=MAX_COUNT)
+    length: int | None = Field(None, ge=1, le=MAX_LENGTH, description="most tokens in a sample")
     temperature: float | None = Field(None, ge=0)
     top_k: int | None = Field(None, ge=0)
     top_p: float | None = Field(None, gt=0, le=1)
-    prompt: str | None = Field(None, max_length=MOST_PROMPT)
-    stop: str | None = Field(None, max_length=MOST_PROMPT)
+    prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    stop: str | None = Field(None, max_length=MAX_PROMPT)
     seed: int | None = Field(None, ge=0, lt=2**32)
     pieces: bool = Field(False, description="also give the text of each token")
 
@@ -60,7 +60,7 @@ class Sample(BaseModel):
 class Attention(BaseModel):
     model_config = body(prompt="em")
 
-    prompt: str = Field("", max_length=MOST_PROMPT)
+    prompt: str = Field("", max_length=MAX_PROMPT)
     tokens: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(
-        [], max_length=MOST_LENGTH, description="ids that follow the prompt, as /sample gives them"
+        [], max_length=MAX_LENGTH, description="ids that follow the prompt, as /sample gives them"
     )

@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MOST_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20
 LINGER_SECONDS = 5
-TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES // 2**20} MiB; send less text"
+TOO_LARGE = f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send less text"
 # The same for every run, so they tell a stranger nothing, and they let a user enter the token.
 PUBLIC = re.compile(r"/|/docs|/openapi\.json|/(page|swagger)/[\w.-]+")
 POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
@@ -55,7 +55,7 @@ class Guard:
             message = await receive()
             received += len(message.get("body", b""))
             unread = message.get("more_body", False)
-            if received > MOST_BODY_BYTES:
+            if received > MAX_BODY_BYTES:
                 raise HTTPException(413, TOO_LARGE)
             return message
 
@@ -91,7 +91,7 @@ class Guard:
             if not right or scheme.lower() != "bearer":
                 return refusal(401, "the token is missing or wrong; send Authorization: Bearer ...")
         length = int(headers.get("content-length", 0))
-        if length > MOST_BODY_BYTES:
+        if length > MAX_BODY_BYTES:
             return refusal(413, TOO_LARGE)
         if length and not headers.get("content-type", "").lower().startswith("application/json"):
             return refusal(415, "the body must be JSON; send Content-Type: application/json")

@@ -131,10 +131,10 @@ def facts(run: Run) -> dict[str, Any]:
 
 def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, Any]:
     asked = msgspec.structs.asdict(run.config.sample) | settings
-    if asked["count"] * asked["length"] > bodies.MOST_TOKENS:
+    if asked["count"] * asked["length"] > bodies.MAX_TOKENS:
         raise UserError(
             f"count × length is {asked['count']:,} × {asked['length']:,}, over the limit of "
-            f"{bodies.MOST_TOKENS:,} tokens; lower one"
+            f"{bodies.MAX_TOKENS:,} tokens; lower one"
         )
     drawn = run.sample(**settings)
     answer: dict[str, Any] = {"samples": drawn, **novelty(drawn)}
@@ -148,9 +148,9 @@ def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, Any]:
 
 def last_attention(run: Run, prompt: str, tokens: list[int]) -> dict[str, Any]:
     ids, model = encode_prompt(prompt, run.tokenizer, run.config) + tokens, run.config.model
-    if model.layers * model.heads * min(len(ids), model.context) ** 2 > bodies.MOST_WEIGHTS:
+    if model.layers * model.heads * min(len(ids), model.context) ** 2 > bodies.MAX_WEIGHTS:
         raise UserError(
-            f"attention over {len(ids):,} tokens is over the limit of {bodies.MOST_WEIGHTS:,} "
+            f"attention over {len(ids):,} tokens is over the limit of {bodies.MAX_WEIGHTS:,} "
             "weights; send fewer, or use jaxgpt inspect"
         )
     seen = inspect_ids(run, ids)

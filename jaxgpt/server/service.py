@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 from jaxgpt.errors import UserError
-from jaxgpt.runs.checkpoints import Checkpoints
 from jaxgpt.runs.configure import configure
 from jaxgpt.runs.directory import MANIFEST, RunDirectory
-from jaxgpt.runs.files import LOCK, PARTIAL, STAMP, own, sync, write_json, write_whole, writing
 from jaxgpt.runs.run import Run, load
 from jaxgpt.runs.train import train
+from jaxgpt.storage.checkpoints import Checkpoints
+from jaxgpt.storage.files import LOCK, PARTIAL, STAMP, own, sync, write_json, write_whole, writing
 
 TEXT = "loaded.txt"
 STAGE = f".load{PARTIAL}"
@@ -62,8 +62,7 @@ class Service:
         """Once this returns, the steps are on the disk."""
         run = load(self.current().path)  # Another process may have trained it further.
         if run.status == "stopped":
-            init = RunDirectory(run.path).manifest().get("init")
-            run = train(run.config, run.path, init=init, stop_at=run.step + steps, quiet=True)
+            run = train(run.config, run.path, stop_at=run.step + steps, quiet=True)
         self.run = run
         return run
 

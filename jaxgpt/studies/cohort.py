@@ -12,16 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.data.dataset import Dataset
+from jaxgpt.engine.evaluation import Evaluator
+from jaxgpt.engine.trainer import Progress, Stretch, Trainer
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.checkpoints import Checkpoints, map_named, named
-from jaxgpt.runs.files import read_json, write_whole
-from jaxgpt.runs.saving import train_and_save
-from jaxgpt.runs.stores import NUMPY
+from jaxgpt.runs.driver import train_and_save
+from jaxgpt.storage.checkpoints import Checkpoints, map_named, named
+from jaxgpt.storage.files import read_json, write_whole
+from jaxgpt.storage.stores import NUMPY
 from jaxgpt.studies.plan import Cohort
 from jaxgpt.studies.results import read_arrays
-from jaxgpt.training.evaluation import Evaluator
-from jaxgpt.training.loop import Progress, Stretch, Trainer
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
@@ -55,8 +55,8 @@ class CohortFolder:
         """Only a confirmation looks at the test split."""
         return Evaluator(dataset.test, self.cohort.config.model)(self.weights()).tolist()
 
-    def train(self, dataset: Dataset, heard: list[int], advance: Callable[[int], Any]) -> None:
-        """Train to the end, or until a signal is `heard`. `advance` is told of steps taken."""
+    def train(self, dataset: Dataset, signals: list[int], advance: Callable[[int], Any]) -> None:
+        """Train to the end, or until a signal is `signals`. `advance` is told of steps taken."""
         size, count = self.cohort.size, len(self.cohort.members)
         trainer = Trainer(self.cohort.configs(), dataset)
         steps = trainer.config.train.steps
@@ -83,7 +83,7 @@ class CohortFolder:
         def save() -> None:
             checkpoints.save(trainer.snapshot() | {"curves": curves}, trainer.progress)
 
-        train_and_save(trainer, steps, record, save, heard)
+        train_and_save(trainer, steps, record, save, signals)
         if trainer.alive and trainer.step < steps:
             save()
             return

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
 from jaxgpt.studies.design import Candidate, Design, candidates, read_design
@@ -15,7 +16,6 @@ from jaxgpt.studies.results import Arm, Comparison, Result, Study, Unit
 from jaxgpt.studies.statistics import judge
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
 from jaxgpt.studies.sweep import Preview, Source, all_jobs, caveats, locate, preview
-from jaxgpt.training import hosts
 
 SEEDS = 10
 # Above every confirmation seed.

@@ -11,18 +11,18 @@ import jax
 import msgspec
 from tqdm import tqdm
 
+from jaxgpt.accel import hosts
+from jaxgpt.accel.memory import available_bytes
+from jaxgpt.accel.placement import Capacity
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.runs.directory import environment, read_manifest
-from jaxgpt.runs.files import STAMP, own, read_json, write_json, write_whole
-from jaxgpt.runs.interrupts import Interrupted, deferred_signals
+from jaxgpt.storage.files import STAMP, own, read_json, write_json, write_whole
+from jaxgpt.storage.signals import Interrupted, deferred_signals
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.jobs import Job
 from jaxgpt.studies.plan import Cohort, extend_plan, run_bytes
 from jaxgpt.studies.results import Result
 from jaxgpt.studies.summary import result_of
-from jaxgpt.training import hosts
-from jaxgpt.training.memory import available_bytes
-from jaxgpt.training.placement import Capacity
 
 MARKER = "study.json"
 
@@ -76,11 +76,11 @@ class StudyDirectory:
         needed = self.needed(self.stored_plan(), jobs)
         unfinished = [(folder, job) for folder, job in needed if not folder.finished]
         hosts.meet()  # All hosts must see the same list before any of them shortens it.
-        with deferred_signals() as heard:
-            self.train(hosts.share(unfinished), heard)
-        if heard:
+        with deferred_signals() as signals:
+            self.train(hosts.share(unfinished), signals)
+        if signals:
             message = f"Saved. To go on, repeat with --out {self.path}"
-            raise Interrupted(message, heard[0])
+            raise Interrupted(message, signals[0])
         self.trained += sum(len(folder.cohort.members) for folder, _ in unfinished)
 
         rows = {}
@@ -91,7 +91,7 @@ class StudyDirectory:
                 rows[folder.cohort.members[index].run] = (folder.cohort, index, progress, test)
         return [result_of(job, *rows[job.run]) for job in jobs]
 
-    def train(self, cohorts: Sequence[tuple[CohortFolder, Job]], heard: list[int]) -> None:
+    def train(self, cohorts: Sequence[tuple[CohortFolder, Job]], signals: list[int]) -> None:
         """A thread for each device, or for each core of a CPU, takes cohorts in turn."""
         largest = max((folder.cohort.size * run_bytes(job) for folder, job in cohorts), default=1)
         per_device = min(self.capacity.workers_per_device, available_bytes() // (2 * largest))
@@ -105,28 +105,28 @@ class StudyDirectory:
         def work(folder: CohortFolder, dataset: Dataset) -> None:
             device = idle.get()
             try:
-                if not heard:
+                if not signals:
                     with jax.default_device(device):
-                        folder.train(dataset, heard, bar.update)
+                        folder.train(dataset, signals, bar.update)
             finally:
                 idle.put(device)
 
         with bar, ThreadPoolExecutor(idle.qsize()) as pool:
             futures = [pool.submit(work, folder, job.dataset) for folder, job in cohorts]
             try:
-                watch(futures, heard)
+                watch(futures, signals)
             except BaseException:
-                heard.append(signal.SIGTERM)  # The other workers save and stop.
+                signals.append(signal.SIGTERM)  # The other workers save and stop.
                 raise
 
 
-def watch(futures: list[Future], heard: list[int]) -> None:
+def watch(futures: list[Future], signals: list[int]) -> None:
     """Wait until every host's work has ended, passing signals on between the hosts."""
     while True:
         done, busy = wait(futures, timeout=0.25, return_when=FIRST_EXCEPTION)
         for future in done:
             future.result()
-        if number := int(hosts.largest(heard[0] if heard else 0)):
-            heard.append(number)
+        if number := int(hosts.largest(signals[0] if signals else 0)):
+            signals.append(number)
         if not hosts.largest(len(busy)):
             return

@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 
 from jaxgpt.data.dataset import load_dataset
+from jaxgpt.engine.trainer import Stretch
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import RunDirectory, read_manifest
 from jaxgpt.runs.run import Run
@@ -12,7 +13,6 @@ from jaxgpt.runs.store import store_run
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.directory import MARKER, StudyDirectory
 from jaxgpt.studies.results import load_study
-from jaxgpt.training.loop import Stretch
 
 
 def best_run(path: Path) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jaxgpt.accel.memory import available_bytes, needed_bytes
+from jaxgpt.accel.placement import Capacity
 from jaxgpt.config import Config, Optim
 from jaxgpt.data.batches import row_width
 from jaxgpt.studies.jobs import Job, name_of
-from jaxgpt.training.memory import available_bytes, needed_bytes
-from jaxgpt.training.placement import Capacity
 
 # About the work, in parameters × tokens, that takes as long as compiling another cohort size.
 COMPILE_WORK = 4e9

@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from jaxgpt.config import flatten
-from jaxgpt.runs.files import write_whole
+from jaxgpt.engine.trainer import Progress
+from jaxgpt.storage.files import write_whole
 from jaxgpt.studies.design import Candidate, Design
 from jaxgpt.studies.jobs import Job
 from jaxgpt.studies.plan import Cohort
 from jaxgpt.studies.results import RESULTS, Point, Result, Study, Unit
-from jaxgpt.training.loop import Progress
 
 # No times: those are in results.json, and without them equal studies give equal files.
 FIGURES = (

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxgpt.accel import hosts
+from jaxgpt.accel.memory import check_fits
 from jaxgpt.config import Settings
 from jaxgpt.runs.directory import PLACEMENT
-from jaxgpt.runs.files import fresh_directory
+from jaxgpt.storage.files import fresh_directory
 from jaxgpt.studies.design import Candidate, candidates, check_count, read_design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
 from jaxgpt.studies.plan import extend_plan, run_bytes
 from jaxgpt.studies.results import Phase, Result, Study
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
-from jaxgpt.training import hosts
-from jaxgpt.training.memory import check_fits
 
 Source = str | Path | Settings | None
 

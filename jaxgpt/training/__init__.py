@@ -1,1 +1,1 @@
-"""The loss, optimizers, the step and the loop. Nothing here touches a file or prints."""
+"""The loss, the optimizers and the step, in plain JAX and optax."""

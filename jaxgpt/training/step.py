@@ -1,75 +1,26 @@
-"""One optimizer step, as a pure function of a state and a batch."""
+"""One training step: the gradient of the loss, then the optimizer's update."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import msgspec
-import numpy as np
 import optax
 from jax import Array
+from msgspec.structs import replace
 
-from jaxgpt.config import Config, Model, Optim
+from jaxgpt.config import Config
 from jaxgpt.data.packing import Batch
-from jaxgpt.errors import UserError
-from jaxgpt.model.init import gpt_init, gpt_shapes, label
-from jaxgpt.model.specs import Params
-from jaxgpt.training.loss import checked_rows, count_targets, total_loss
-from jaxgpt.training.optimizers import apply_gradient, hold, init_optimizer, release
+from jaxgpt.model.gpt import activations_of
+from jaxgpt.model.init import check_shapes, gpt_init, gpt_specs, label
+from jaxgpt.model.layers import numpy_rules
+from jaxgpt.model.specs import Params, map_specs
+from jaxgpt.training.loss import Loss, checked_rows, total_loss, unless_unknown
+from jaxgpt.training.metrics import METRICS, Metrics, Step
+from jaxgpt.training.optimizers import Roles, optimizer
+from jaxgpt.training.recipe import Recipe
 from jaxgpt.training.schedules import learning_rate
-
-NUMBERS = [
-    field.name for field in msgspec.structs.fields(Optim) if not isinstance(field.default, str)
-]
-
-
-class Structure(NamedTuple):
-    """What selects the compiled program."""
-
-    model: Model
-    optimizer: str
-    schedule: str
-    dtype: str
-    remat: bool
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["seed", "steps", "numbers"],
-    meta_fields=["structure"],
-)
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """A config as JAX sees it: the structure is static, and the rest are the program's inputs."""
-
-    structure: Structure
-    seed: Any
-    steps: Any
-    numbers: dict[str, Any]
-
-    @property
-    def model(self) -> Model:
-        return self.structure.model
-
-    @classmethod
-    def of(cls, config: Config) -> "Recipe":
-        optim, train = config.optim, config.train
-        numbers = {name: np.float32(getattr(optim, name)) for name in NUMBERS}
-        seed, steps = np.uint32(config.seed), np.int32(train.steps)
-        structure = Structure(config.model, optim.name, optim.schedule, train.dtype, train.remat)
-        return cls(structure, seed, steps, numbers)
-
-    def optim(self, taken: Any) -> Optim:
-        """The settings, traced, with the rate that applies after `taken` steps."""
-        kinds: dict[str, Any] = {
-            "name": self.structure.optimizer,
-            "schedule": self.structure.schedule,
-        }
-        optim = Optim(**kinds, **self.numbers)
-        return msgspec.structs.replace(optim, lr=learning_rate(optim, taken, self.steps))
 
 
 class State(NamedTuple):
@@ -81,83 +32,115 @@ class State(NamedTuple):
     """Set once a step was not finite. That step and all later ones leave the weights alone."""
     recipe: Recipe
 
-    def converted(self, convert: Callable[[Any, Model, str], Any]) -> "State":
-        """Within a program, `params` stay as the optimizer holds them: see `hold` and `release`."""
-        model, optimizer, *_ = self.recipe.structure
-        return self._replace(params=convert(self.params, model, optimizer))
-
-
-class Metrics(NamedTuple):
-    loss: Array
-    """The mean over the step's real tokens, before its update."""
-    lr: Array
-    tokens: Array
-
 
 class Totals(NamedTuple):
-    """Sums over tokens, which add up across the passes of a step."""
+    """What the passes of a step add up to: sums over tokens, and the largest of some metrics."""
 
-    loss: Array
-    grads: Any
-    tokens: Array
+    grads: Params
+    sums: dict[str, Array]
+    maxima: dict[str, Array]
 
 
-@jax.jit
-def start(recipe: Recipe, params: Params | None = None) -> State:
+Accumulate = Callable[[State, Any], Totals]
+"""Adds up `gradient` over the passes and devices that share a batch."""
+
+
+def gradient(state: State, batch: Batch, first_row: Any = 0) -> Totals:
+    """One pass over rows [B, T] that begin at `first_row` of their step."""
+    recipe, rngs = state.recipe, None
+    if recipe.dropout:
+        rng = jax.random.fold_in(jax.random.key(recipe.seed), label("dropout"))
+        rng = jax.random.fold_in(rng, state.step)
+        rows = first_row + jnp.arange(len(batch.inputs))
+        rngs = jax.vmap(jax.random.fold_in, (None, 0))(rng, rows)
+
+    def objective(params: Params) -> tuple[Array, Loss]:
+        loss = total_loss(params, batch, recipe.model, recipe.objective, rngs)
+        return loss.prediction + loss.extra, loss
+
+    grads, loss = jax.grad(objective, has_aux=True)(state.params)
+    return Totals(grads, *measure_pass(state, loss))
+
+
+@numpy_rules
+def train_step(
+    state: State, batch: Any, accumulate: Accumulate | None = None, roles: Roles = None
+) -> tuple[State, Metrics]:
+    """Train on one `Batch` [..., T]. It is compiled, and works under `jit`, `scan` and `vmap`.
+
+    The engine runs this inside its own program, and says how to `accumulate` its batches.
+    """
+    if accumulate is None:
+        return compiled_step(state, checked_rows(batch, state.recipe.model))
+    recipe = state.recipe
+    grads, sums, maxima = accumulate(state, batch)
+    tokens = sums["tokens"]
+    grads, means = optax.tree.scale(1 / jnp.maximum(tokens, 1), (grads, sums))
+    lr = learning_rate(recipe.optim, state.step, recipe.steps)
+
+    finite = ~state.diverged & jnp.isfinite(means["loss"] + optax.tree.norm(grads))
+    chain = optimizer_of(recipe, lr, roles)
+    updates, moments = chain.update(grads, state.optimizer, state.params)
+    finite &= jnp.isfinite(optax.tree.norm(updates))
+    params = optax.apply_updates(state.params, updates)
+    params = optax.tree.where(finite & (tokens > 0), params, state.params)
+
+    metrics = Metrics({"loss": means["loss"], "lr": lr} | means | {"tokens": tokens} | maxima)
+    metrics |= measure(Step(recipe.model, state.params, grads, updates, {}), recipe.log, None)
+    return State(params, moments, state.step + finite, ~finite, recipe), metrics
+
+
+def one_pass(state: State, batch: Batch) -> Totals:
+    totals = gradient(state, batch)
+    loss = unless_unknown(totals.sums["loss"], batch, state.recipe.model)
+    return totals._replace(sums=totals.sums | {"loss": loss})
+
+
+compiled_step = jax.jit(functools.partial(train_step, accumulate=one_pass))
+
+
+def optimizer_of(recipe: Recipe, lr: Any, roles: Roles = None) -> optax.GradientTransformation:
+    if roles is None:
+        roles = map_specs(lambda spec: spec.role, gpt_specs(recipe.model))
+    return optimizer(replace(recipe.optim, lr=lr), recipe.model, roles)
+
+
+def measure(step: Step, log: tuple[str, ...], over_passes: str | None) -> dict[str, Array]:
+    return {
+        name.partition("@")[0]: jnp.float32(METRICS.apply(name, step.model, step))
+        for name in log
+        if METRICS[name].over_passes == over_passes
+    }
+
+
+def measure_pass(state: State, loss: Loss) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The sums and maxima of `Totals`. The scalars that blocks give are averaged over layers."""
+    model, log, extras = state.recipe.model, state.recipe.log, loss.extras
+    sums = {"loss": loss.prediction + loss.extra, "tokens": loss.tokens}
+    sums |= {"extra_loss": loss.extra} if "loss" in extras else {}
+    means = {name: x.mean(dtype=jnp.float32) for name, x in extras.items() if x.ndim == 1}
+    maxima = {}
+    if any(METRICS[name].over_passes for name in log):
+        view = {"mask": loss.view.mask, "scored": jnp.asarray(loss.view.scored)}
+        step = Step(model, state.params, {}, {}, activations_of(extras, loss.view, model) | view)
+        means |= measure(step, log, "mean")
+        maxima = measure(step, log, "max")
+    # A pass of nothing but padding has no say.
+    weighed = {name: jnp.where(loss.tokens > 0, x * loss.tokens, 0) for name, x in means.items()}
+    maxima = {name: jnp.where(loss.tokens > 0, x, -jnp.inf) for name, x in maxima.items()}
+    return weighed | sums, maxima
+
+
+def initial_state(recipe: Recipe, params: Params | None = None) -> State:
     if params is None:
         params = gpt_init(jax.random.key(recipe.seed), recipe.model)
-    optimizer = init_optimizer(params, recipe.model, recipe.optim(0))
-    return State(params, optimizer, jnp.int32(0), jnp.bool_(False), recipe)
+    moments = optimizer_of(recipe, recipe.optim.lr).init(params)
+    return State(params, moments, jnp.int32(0), jnp.bool_(False), recipe)
 
 
 def init_state(config: Config, params: Params | None = None) -> State:
     """The state before the first step, with fresh parameters unless some are given."""
-    expected = gpt_shapes(config.model)
-    if params is not None and jax.tree.map(np.shape, params) != jax.tree.map(np.shape, expected):
-        raise UserError("the parameters do not have this model's shapes; use their own config")
-    return start(Recipe.of(config), params)
-
-
-def differentiate(state: State, batch: Batch, first_row: Any = 0) -> Totals:
-    """One pass over rows [B, T] that begin at `first_row` of their step."""
-    recipe, keys = state.recipe, None
-    if recipe.model.dropout:
-        key = jax.random.fold_in(jax.random.key(recipe.seed), label("dropout"))
-        key = jax.random.fold_in(key, state.step)
-        rows = first_row + jnp.arange(len(batch.inputs))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    model, optimizer, _, dtype, remat = recipe.structure
-
-    def loss(held: Any) -> Array:
-        return total_loss(release(held, model, optimizer), batch, model, keys, dtype, remat)
-
-    return Totals(*jax.value_and_grad(loss)(state.params), count_targets(batch))
-
-
-def update(state: State, totals: Totals) -> tuple[State, Metrics]:
-    optim = state.recipe.optim(state.step)
-    loss = totals.loss / totals.tokens
-    allowed = jnp.isfinite(loss) & ~state.diverged
-    params, optimizer, ok = apply_gradient(
-        state.params,
-        state.optimizer,
-        totals.grads,
-        totals.tokens,
-        allowed,
-        state.recipe.model,
-        optim,
-    )
-    metrics = Metrics(loss, jnp.asarray(optim.lr), totals.tokens)
-    return State(params, optimizer, state.step + ok, ~ok, state.recipe), metrics
-
-
-@jax.jit
-def compiled_step(state: State, batch: Batch) -> tuple[State, Metrics]:
-    state = state.converted(hold)
-    state, metrics = update(state, differentiate(state, batch))
-    return state.converted(release), metrics
-
-
-def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
-    """Train on one batch [..., T]. It is compiled, and works under `jit`, `scan` and `vmap`."""
-    return compiled_step(state, checked_rows(batch, state.recipe.model))
+    recipe = Recipe.of(config)
+    if params is not None:
+        check_shapes(params, recipe.model)
+    return jax.jit(initial_state)(recipe, params)

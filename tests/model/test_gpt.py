@@ -106,7 +106,7 @@ def test_a_scanned_model_equals_an_unrolled_one(monkeypatch):
     batch = jaxgpt.Batch(TOKENS, np.roll(TOKENS, -1))
     results, loops = [], []
     for most in (2, 3):
-        monkeypatch.setattr("jaxgpt.model.gpt.MOST_UNROLLED", most)
+        monkeypatch.setattr("jaxgpt.model.gpt.MAX_UNROLLED", most)
         loss = jax.value_and_grad(lambda p: jaxgpt.gpt_loss(p, batch, model, key=jax.random.key(0)))
         traced = jax.jit(loss).trace(params)
         loops.append("scan" in str(traced.jaxpr))

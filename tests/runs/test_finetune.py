@@ -8,7 +8,7 @@ import pytest
 import jaxgpt
 from jaxgpt.data.tokenizers import ByteTokenizer
 from jaxgpt.runs.directory import RunDirectory
-from jaxgpt.training.memory import needed_bytes
+from jaxgpt.accel.memory import needed_bytes
 
 ITEMS = [a + b + "x" for a in "abcdefghijkl" for b in "aeiouy"]
 

@@ -13,7 +13,7 @@ from jaxgpt.data.tokenizers import ByteTokenizer, CharTokenizer, WordTokenizer
 from jaxgpt.model.attention import ATTENTIONS
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.runs.inspection import label, token_texts
-from jaxgpt.training.loop import Progress
+from jaxgpt.engine.trainer import Progress
 
 LETTERS = CharTokenizer([*"abcdefghijklmnopqrstuvwxyz", "\n"])
 

@@ -6,7 +6,7 @@ import pytest
 
 import jaxgpt
 from jaxgpt.runs.store import staged, store_run
-from jaxgpt.training.loop import Progress
+from jaxgpt.engine.trainer import Progress
 
 CONFIG = jaxgpt.preset("microgpt", {"train.steps": 20})
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxgpt.server.guard import MOST_BODY_BYTES
+from jaxgpt.server.guard import MAX_BODY_BYTES
 
 JSON = {"Content-Type": "application/json"}
 
@@ -44,7 +44,7 @@ def test_a_token_guards_all_but_the_pages(connect):
 
 @pytest.mark.parametrize("framing", [bytes, lambda body: iter([body])], ids=["whole", "chunked"])
 def test_the_body_has_a_limit(connect, framing):
-    client, body = connect(), b"{}".ljust(MOST_BODY_BYTES)
+    client, body = connect(), b"{}".ljust(MAX_BODY_BYTES)
     assert client.post("/sample", content=framing(body), headers=JSON).status_code == 409
     response = client.post("/sample", content=framing(body + b" "), headers=JSON)
     assert response.status_code == 413 and "8 MiB" in response.json()["detail"]

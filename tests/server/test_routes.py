@@ -200,7 +200,7 @@ def test_a_bad_request_gets_one_line_that_says_why(connect, trained, path, body,
 
 
 def test_attention_has_a_limit(connect, trained, monkeypatch):
-    monkeypatch.setattr(bodies, "MOST_WEIGHTS", 4 * 3 * 3)
+    monkeypatch.setattr(bodies, "MAX_WEIGHTS", 4 * 3 * 3)
     client = connect(trained.path)
     post(client, "/attention", prompt="ab")
     assert "limit of 36" in post(client, "/attention", 422, prompt="abc")["detail"]

@@ -13,7 +13,7 @@ import pytest
 import jaxgpt
 from jaxgpt import UserError
 from jaxgpt.studies.cohort import CohortFolder
-from jaxgpt.training.loop import Trainer
+from jaxgpt.engine.trainer import Trainer
 
 RATES = {"optim.lr": [0.003, 0.01]}
 
@@ -146,7 +146,7 @@ def test_a_killed_sweep_finishes_as_an_unbroken_one(names, cli):
 
 def test_cohorts_spread_over_devices(names):
     script = (
-        "import jaxgpt; from jaxgpt.training.loop import Trainer; run = Trainer.run\n"
+        "import jaxgpt; from jaxgpt.engine.trainer import Trainer; run = Trainer.run\n"
         "Trainer.run = lambda t, n: print(*t.state.step.devices(), flush=True) or run(t, n)\n"
         "jaxgpt.sweep(preset='microgpt', set={'train.steps': 5}, seeds=2, report=False)"
     )

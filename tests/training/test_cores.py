@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import jaxgpt
 from jaxgpt.model import backends
-from jaxgpt.model.backends import core_count
-from jaxgpt.training import cores
+from jaxgpt.accel.machine import core_count
+from jaxgpt.accel import cores
 
 TRAIN = (
     *("train", "--preset", "makemore", "--model.layers", "2", "--model.dropout", "0.1"),
@@ -24,7 +24,7 @@ TRAIN = (
 )
 LAYOUTS = """
 import jax, jaxgpt
-from jaxgpt.training.placement import Capacity, Layout
+from jaxgpt.accel.placement import Capacity, Layout
 jaxgpt.setup()
 jaxgpt.setup()
 split = jaxgpt.load_dataset(jaxgpt.Config().data).train
@@ -37,7 +37,7 @@ SCORE = """
 import jaxgpt
 jaxgpt.setup()
 run = jaxgpt.load("whole")
-from jaxgpt.training.placement import Layout
+from jaxgpt.accel.placement import Layout
 print(Layout.for_scoring(run.config.model, run.own_split("train")).devices)
 print(run.evaluate(split="train").loss)
 """
@@ -105,6 +105,6 @@ def test_every_core_that_is_used_has_enough_to_do(count, parameters, rows, lengt
         used = cores.worthwhile(parameters, rows, rows * length)
     assert 1 <= used <= min(count, rows)
     if used > 1:
-        assert rows * length / used >= cores.LEAST_TOKENS
-        assert parameters * used <= cores.MOST_COPIED_PARAMETERS
+        assert rows * length / used >= cores.MIN_TOKENS
+        assert parameters * used <= cores.MAX_COPIED_PARAMETERS
         assert math.ceil(rows / used) < math.ceil(rows / (used - 1))

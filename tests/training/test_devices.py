@@ -48,7 +48,7 @@ def test_the_layout_changes_only_rounding_and_a_checkpoint_moves_between_layouts
 def test_full_sharding_cuts_up_weights_and_moments():
     script = """
 import jax, jaxgpt
-from jaxgpt.training.loop import Layout, Trainer
+from jaxgpt.engine.trainer import Layout, Trainer
 config = jaxgpt.preset("makemore", model={"layers": 1, "width": 128}, train={"sharding": "full"})
 dataset = jaxgpt.load_dataset(config.data)
 trainer = Trainer([config], dataset, Layout.of(config.train, config.model, dataset.train))

@@ -9,7 +9,7 @@ import pytest
 
 import jaxgpt
 from jaxgpt.data.batches import pad
-from jaxgpt.training.loop import Trainer
+from jaxgpt.engine.trainer import Trainer
 
 # Mostly short, with a few that need several chunks and so give some steps a second pass.
 LINES = ["".join("abcde"[(n + i * i) % 5] for i in range(n % 7 + 1)) for n in range(60)]

@@ -13,8 +13,8 @@ from jaxgpt.model.gpt import MUP_HEAD_SIZE
 from jaxgpt.model.init import gpt_shapes, gpt_specs
 from jaxgpt.model.layers import NORM_EPS
 from jaxgpt.model.specs import Params, map_specs
-from jaxgpt.runs.checkpoints import map_named, named
 from jaxgpt.runs.exchange.arrays import check_expressible, checked
+from jaxgpt.storage.checkpoints import map_named, named
 
 PREFIX, HEAD = "transformer.", "lm_head.weight"
 # Ours, by dotted name, and theirs. Both hold matrices as [in, out], but for their head.

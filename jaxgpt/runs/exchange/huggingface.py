@@ -12,9 +12,9 @@ from jaxgpt.errors import UserError, require
 from jaxgpt.runs.exchange import gpt2
 from jaxgpt.runs.exchange.arrays import read_tensors, write_tensors
 from jaxgpt.runs.exchange.vocabulary import portable
-from jaxgpt.runs.files import read_json, write_json, write_whole
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
+from jaxgpt.storage.files import read_json, write_json, write_whole
 
 WEIGHTS, SHARDS = "model.safetensors", "model-*-of-*.safetensors"
 TOKENIZER, VOCAB, MERGES = "tokenizer.json", "vocab.json", "merges.txt"

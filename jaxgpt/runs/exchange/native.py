@@ -7,13 +7,13 @@ import msgspec
 
 from jaxgpt.config import Config, override
 from jaxgpt.data.tokenizers import restore_tokenizer
+from jaxgpt.engine.trainer import Progress
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import gpt_shapes
-from jaxgpt.runs.checkpoints import map_named, named
 from jaxgpt.runs.exchange.arrays import checked, read_tensors, write_tensors
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
-from jaxgpt.training.loop import Progress
+from jaxgpt.storage.checkpoints import map_named, named
 
 PARTS = ("jaxgpt.config", "jaxgpt.tokenizer", "jaxgpt.progress")
 

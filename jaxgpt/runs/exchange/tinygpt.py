@@ -13,15 +13,15 @@ from jaxgpt.config import Config, Model, override, preset
 from jaxgpt.data.dataset import load_dataset
 from jaxgpt.data.reading import read_text, tidy
 from jaxgpt.data.tokenizers import PIECE_TOKENIZERS, PieceTokenizer
+from jaxgpt.engine.trainer import Progress
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.checkpoints import Checkpoints, map_named, named
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.exchange.arrays import check_expressible, checked
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
-from jaxgpt.training.loop import Progress
+from jaxgpt.storage.checkpoints import Checkpoints, map_named, named
 from jaxgpt.training.optimizers import hold, init_optimizer, release
 
 log = logging.getLogger("jaxgpt")

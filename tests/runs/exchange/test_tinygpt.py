@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.runs.checkpoints import Checkpoints
+from jaxgpt.storage.checkpoints import Checkpoints
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.exchange.tinygpt import to_matrices
-from jaxgpt.training.loop import Trainer
+from jaxgpt.engine.trainer import Trainer
 
 UNITS = {"letter": "char", "word": "word"}
 

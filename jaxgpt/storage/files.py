@@ -13,7 +13,7 @@ import filelock
 
 from jaxgpt.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 STAMP = {"program": "jaxgpt", "format": FORMAT}
 """What the file that marks a directory as ours begins with."""
 LOCK = ".lock"

@@ -8,14 +8,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgpt.accel import cores, hosts, machine
+from jaxgpt.accel.machine import core_count
+from jaxgpt.accel.programs import Tuning
 from jaxgpt.config import Model, Train
 from jaxgpt.data.dataset import Split
 from jaxgpt.errors import UserError
-from jaxgpt.model.backends import core_count, platform
 from jaxgpt.model.init import count_parameters, gpt_specs
-from jaxgpt.model.programs import Tuning
 from jaxgpt.model.specs import MATRICES, is_spec
-from jaxgpt.training import cores, hosts
 
 LARGE_ARRAY = 2**17
 # Parameters × tokens that take a core about a tenth of a second.
@@ -51,13 +51,15 @@ class Layout(NamedTuple):
                 tokens = rows * split.mean_length(model.context)
                 rows = cores.worthwhile(count_parameters(model), rows, tokens)
             devices = devices[: train.devices or rows]
-        if len(devices) == 1:
-            return cls()
         specs = jax.tree.leaves(gpt_specs(model), is_leaf=is_spec)
         shapes = {
             spec.shape for spec in specs if spec.role in MATRICES and train.sharding == "full"
         }
-        return cls(Mesh(np.array(devices), ("data",)), frozenset(shapes))
+        return cls.over(devices, frozenset(shapes))
+
+    @classmethod
+    def over(cls, devices: list[Any], sharded: frozenset = frozenset()) -> "Layout":
+        return cls(Mesh(np.array(devices), ("data",)), sharded) if len(devices) > 1 else cls()
 
     @classmethod
     def for_scoring(cls, model: Model, split: Split) -> "Layout":
@@ -65,8 +67,7 @@ class Layout(NamedTuple):
         parameters = count_parameters(model)
         if not cores.divided() or parameters * split.targets < LONG_SCORING:
             return cls()
-        devices = jax.devices()[: cores.worthwhile(parameters, split.targets, split.targets)]
-        return cls(Mesh(np.array(devices), ("data",))) if len(devices) > 1 else cls()
+        return cls.over(jax.devices()[: cores.worthwhile(parameters, split.targets, split.targets)])
 
     @property
     def devices(self) -> int:
@@ -75,12 +76,12 @@ class Layout(NamedTuple):
     @property
     def sharing_memory(self) -> int:
         """How many of the devices draw on one memory."""
-        return len(self.mesh.local_devices) if self.mesh and platform() == "cpu" else 1
+        return len(self.mesh.local_devices) if self.mesh and machine.platform() == "cpu" else 1
 
-    def tuning(self, model: Model, tokens: int, cohort: bool, plain: bool = True) -> Tuning:
+    def tuning(self, model: Model, parameters: int, tokens: int, cohort: bool) -> Tuning:
         """For passes over `tokens` in all. A cohort has others beside it on the other cores."""
         busy = cohort or self.devices >= core_count()
-        return Tuning.of(model, tokens // self.devices, busy, plain)
+        return Tuning.of(model, parameters, tokens // self.devices, busy)
 
     def sharding(self, shape: tuple[int, ...], axis: int | None) -> NamedSharding:
         assert self.mesh
@@ -106,6 +107,14 @@ class Layout(NamedTuple):
 
     def put_weights(self, tree: Any) -> Any:
         return self.put(tree, self.of_weights)
+
+    def placed(self, shapes: Any) -> Any:
+        """Shapes with the places that `put_weights` would give their arrays."""
+
+        def leaf(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.of_weights(x))
+
+        return jax.tree.map(leaf, shapes) if self.mesh else shapes
 
     def put_rows(self, tree: Any) -> Any:
         """Arrays [..., rows, T], with a share of the rows on each device."""
@@ -143,6 +152,12 @@ class Layout(NamedTuple):
         return jax.shard_map(
             on_device, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
         )(rows, shared)
+
+    def max_over_devices(self, tree: Any) -> Any:
+        """Within a `share`: the largest over the devices, scaled so that their sum gives it."""
+        if self.mesh is None or not tree:
+            return tree
+        return jax.tree.map(lambda x: x / self.devices, jax.lax.pmax(tree, "data"))
 
     def fetch(self, tree: Any) -> Any:
         """The whole of each array, on every host, whatever its layout."""

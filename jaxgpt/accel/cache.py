@@ -2,12 +2,12 @@
 
 import contextlib
 import os
+import sys
 import zlib
 from pathlib import Path
 
 import jax
 import platformdirs
-from jax._src import compilation_cache
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 
@@ -50,7 +50,8 @@ def enable_cache() -> None:
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Buckets and size limits need JAX's own store. There is no public way to supply another; if
-    # a release renames this function, the assignment does nothing.
-    if "://" not in folder and options["jax_compilation_cache_max_size"] == -1:
-        compilation_cache.get_file_cache = lambda path: (CheckedCache(path), path)  # type: ignore[assignment, return-value]
+    # a release moves this module or renames this function, JAX's own is used.
+    private = sys.modules.get("jax._src.compilation_cache")
+    if private and "://" not in folder and options["jax_compilation_cache_max_size"] == -1:
+        private.get_file_cache = lambda path: (CheckedCache(path), path)  # type: ignore[attr-defined]
     reset_cache()  # JAX otherwise settles on a cache, or on none, when it first compiles.

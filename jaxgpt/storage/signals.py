@@ -20,19 +20,19 @@ class Interrupted(KeyboardInterrupt):
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Collect signals in a list, for the caller to act on. A second Ctrl-C acts at once."""
-    heard: list[int] = []
+    signals: list[int] = []
 
     def hear(number: int, frame: FrameType | None) -> None:
-        if heard and number == signal.SIGINT:
+        if signals and number == signal.SIGINT:
             raise KeyboardInterrupt
-        heard.append(number)
+        signals.append(number)
 
     if threading.current_thread() is not threading.main_thread():
-        yield heard
+        yield signals
         return
     previous = [signal.signal(number, hear) for number in SIGNALS]
     try:
-        yield heard
+        yield signals
     finally:
         for number, handler in zip(SIGNALS, previous, strict=True):
             signal.signal(number, handler)

@@ -2,8 +2,8 @@
 
 import logging
 
-from jaxgpt.runs.cache import enable_cache
-from jaxgpt.training.cores import divide_cpu
+from jaxgpt.accel.cache import enable_cache
+from jaxgpt.accel.cores import divide_cpu
 
 
 def setup() -> None:

@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import msgspec
 
+from jaxgpt.accel import hosts
 from jaxgpt.data.tokenfiles import checksum
+from jaxgpt.engine.progress import Progress
 from jaxgpt.errors import UserError
-from jaxgpt.runs.files import PARTIAL, sync
-from jaxgpt.runs.stores import ORBAX, Store
-from jaxgpt.training import hosts
-from jaxgpt.training.loop import Progress, Trainer
+from jaxgpt.storage.files import PARTIAL, sync
+from jaxgpt.storage.migrations import named_moments
+from jaxgpt.storage.stores import ORBAX, Store
 
 log = logging.getLogger("jaxgpt")
 
@@ -28,6 +29,10 @@ NAME = re.compile(r"\d{10}(-diverged)?")
 
 class Damaged(Exception):
     """A checkpoint's files are not as they were written."""
+
+
+class Mismatch(UserError):
+    """A whole checkpoint holds other arrays than are wanted."""
 
 
 def checksums(folder: Path, names: Iterable[str]) -> bytes:
@@ -120,13 +125,6 @@ class Checkpoints:
             )
         return None
 
-    def resume(self, trainer: Trainer) -> bool:
-        """Put the newest whole checkpoint into `trainer`, if there is one."""
-        found = self.load(trainer.snapshot_shapes)
-        if found:
-            trainer.restore(*found)
-        return bool(found)
-
 
 def read_checkpoint(
     path: Path, wanted: Callable[[list[Progress]], Any], store: Store
@@ -153,8 +151,12 @@ def read_checkpoint(
     expected = {name: leaf.shape for name, leaf in named(shapes).items()}
     groups = {name.partition(".")[0] for name in expected}
     arrays = store.read(path / "arrays", lambda name: name.partition(".")[0] in groups)
+    arrays = named_moments(arrays, named(shapes))
     if {name: array.shape for name, array in arrays.items()} != expected:
-        raise UserError(f"{path} does not hold the model that the config describes; undo any edit")
+        raise Mismatch(
+            f"{path} does not hold the model and optimizer that the config and the code describe; "
+            "undo any edit, to a plugin too"
+        )
     return map_named(lambda name, _: arrays[name], shapes), progress
 
 

@@ -15,7 +15,7 @@ from jaxgpt.data.batches import Batcher
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.packing import PADDING, Batch, ranks
 
-MOST_STEPS = 1024
+MAX_STEPS = 1024
 # What a feed holds, over all members, unless a few steps need more.
 FEED_TOKENS = 2**18
 # The fixed cost of a pass, in tokens that would take as long.
@@ -49,15 +49,15 @@ class Feeder:
         self.halves = alone and np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5
         passes = np.ceil(counts / self.rows).mean()
         tokens = members * passes * self.rows * self.width
-        self.most_steps = int(np.clip(FEED_TOKENS // tokens, 4, MOST_STEPS))
-        self.passes = self.most_steps if self.one_pass else int(2 * passes * self.most_steps)
+        self.max_steps = int(np.clip(FEED_TOKENS // tokens, 4, MAX_STEPS))
+        self.passes = self.max_steps if self.one_pass else int(2 * passes * self.max_steps)
 
     def feed(self, seeds: Sequence[int], first: int, steps: int) -> Feed:
         """`steps` steps after the `first`, for each seed."""
         distinct, member = np.unique(seeds, return_inverse=True)
         drawn = [self.batcher.rows(int(seed), first, steps) for seed in distinct]
         passes = -(-np.max([rows.counts for rows in drawn], axis=0) // self.rows)
-        edges = np.zeros(self.most_steps + 1, np.int32)
+        edges = np.zeros(self.max_steps + 1, np.int32)
         edges[1 : steps + 1] = np.cumsum(passes)
         while self.passes < edges[steps]:
             self.passes *= 2

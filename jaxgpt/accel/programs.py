@@ -1,19 +1,17 @@
-"""Compiler options for the top-level programs. Nothing here is global, and XLA_FLAGS win."""
+"""Compiling the top-level programs. Nothing here is global, and XLA_FLAGS win."""
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxgpt.accel import machine
+from jaxgpt.accel.rewrite import Rule, rewritten
+from jaxgpt.accel.rules import ACCELERATOR_RULES, Inlined, cpu_rules
 from jaxgpt.config import Model
-from jaxgpt.model import backends
-from jaxgpt.model.attention import ATTENTIONS
-from jaxgpt.model.backends import Inlined
-from jaxgpt.model.init import count_parameters
-from jaxgpt.model.layers import ACTIVATIONS, MLPS, NORMS
-from jaxgpt.model.registry import Registry
 
 ON_GPU: dict[str, Any] = {
     # Atomics and autotuning would make a run differ from its own repeat.
@@ -43,20 +41,9 @@ NARROW, SHORT = 32, 128
 # Beyond this, a tiny model's pass gains more from a second core.
 FEW_TOKENS = 1024
 # A larger model needs sums that are pairwise, for precision, and shared between cores.
-MOST_INLINED = 2**23
-
-
-@functools.lru_cache
-def is_large(model: Model) -> bool:
-    return count_parameters(model) > MOST_INLINED
-
-
-def is_tiny(model: Model) -> bool:
-    """A plugin rules that out, since its products may not go through `backends.padded_matmul`."""
-    tables: list[Registry] = [NORMS, ACTIVATIONS, MLPS, ATTENTIONS]
-    built_in = all(getattr(model, t.key.removeprefix("model.")) in t.built_in for t in tables)
-    sides = (model.vocab_size, model.context, model.mlp_ratio * model.width)
-    return built_in and model.width <= NARROW and max(sides) <= SHORT
+MAX_INLINED = 2**23
+# Each holds hundreds of memory maps, and a process that has 65,530 of those is killed.
+MAX_PROGRAMS = 32
 
 
 class Tuning(NamedTuple):
@@ -67,21 +54,23 @@ class Tuning(NamedTuple):
     """Whether each kernel stays on one core."""
 
     @classmethod
-    def of(cls, model: Model, tokens: int, busy: bool = False, plain: bool = True) -> "Tuning":
-        """For passes of `tokens` on each device, with the other cores `busy` or free to help.
-
-        `plain` promises that the program has no matrix products beyond the model's.
-        """
-        if backends.platform() != "cpu":
+    def of(cls, model: Model, parameters: int, tokens: int, busy: bool = False) -> "Tuning":
+        """For passes of `tokens` on each device, with the other cores `busy` or free to help."""
+        if machine.platform() != "cpu":
             return cls()
-        if is_large(model):
+        if parameters > MAX_INLINED:
             return cls("nothing", busy)
-        if plain and is_tiny(model) and (busy or tokens <= FEW_TOKENS):
+        sides = (model.vocab_size, model.context, model.mlp_ratio * model.width)
+        if model.width <= NARROW and max(sides) <= SHORT and (busy or tokens <= FEW_TOKENS):
             return cls("products", True)
         return cls("sums", busy)
 
+    def rules(self) -> dict[str, Rule]:
+        return cpu_rules(self.inlined) if machine.platform() == "cpu" else ACCELERATOR_RULES
+
     def options(self) -> dict[str, Any]:
-        options = (ON_CPU if backends.platform() == "cpu" else ON_GPU) | INLINING[self.inlined]
+        options = {"cpu": ON_CPU, "gpu": ON_GPU}.get(machine.platform(), {})
+        options = options | INLINING[self.inlined]
         unwanted = {
             # Handing half a kernel to a core that is busy costs a twentieth of a step.
             "cpu-parallel-task-assigner": self.serial,
@@ -96,19 +85,42 @@ class Tuning(NamedTuple):
         return {name: value for name, value in options.items() if name not in own}
 
 
-def program(**arguments: Any) -> Callable[[Callable[..., Any]], Callable[[Tuning], Any]]:
-    """Like `jax.jit`, but the result is first given a tuning: `function(tuning)(...)`."""
+class Program(NamedTuple):
+    """Like `jax.jit(function)`, but rewritten and compiled as `tuning` says; or plainly, without.
 
-    def decorate(function: Callable[..., Any]) -> Callable[[Tuning], Any]:
-        @functools.cache
-        def tuned(tuning: Tuning) -> Any:
-            @functools.wraps(function)
-            def traced(*args: Any, **kwargs: Any) -> Any:
-                with backends.INLINED(tuning.inlined):
-                    return function(*args, **kwargs)
+    Keyword arguments are static. Only the programs that were used last stay in memory.
+    """
 
-            return jax.jit(traced, compiler_options=tuning.options(), **arguments)
+    function: Callable[..., Any]
+    tuning: Tuning | None = None
+    donated: tuple[int, ...] = ()
 
-        return tuned
+    def jitted(self, *args: Any, **static: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+        with ONE_AT_A_TIME:
+            return _jitted(self, tuple(static.items()), (tree, shapes))
 
-    return decorate
+    def __call__(self, *args: Any, **static: Any) -> Any:
+        return self.jitted(*args, **static)(*args)
+
+    def lower(self, *args: Any, **static: Any) -> jax.stages.Lowered:
+        return self.jitted(*args, **static).lower(*args)
+
+
+ONE_AT_A_TIME = threading.Lock()
+
+
+@functools.lru_cache(MAX_PROGRAMS)
+def _jitted(program: Program, static: tuple[tuple[str, Any], ...], signature: Any) -> Any:
+    """JAX keeps a compiled program for as long as its function lives, so each gets its own."""
+
+    def function(*args: Any) -> Any:
+        return program.function(*args, **dict(static))
+
+    function.__name__, tuning = program.function.__name__, program.tuning
+    return jax.jit(
+        rewritten(function, tuning.rules()) if tuning else function,
+        donate_argnums=program.donated,
+        compiler_options=tuning.options() if tuning else None,
+    )

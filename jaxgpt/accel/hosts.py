@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxgpt.accel.cores import undivide_cpu
 from jaxgpt.errors import UserError
-from jaxgpt.training.cores import undivide_cpu
 
 Item = TypeVar("Item")
 

@@ -9,12 +9,13 @@ import os
 
 import jax
 
-from jaxgpt.model.backends import core_count, platform
+from jaxgpt.accel import machine
+from jaxgpt.accel.machine import core_count
 
 # Each device also sums the gradients and updates all the weights. These keep that worth its while.
-LEAST_TOKENS = 96
-LEAST_WORK = 2**23
-MOST_COPIED_PARAMETERS = 2**23
+MIN_TOKENS = 96
+MIN_WORK = 2**23
+MAX_COPIED_PARAMETERS = 2**23
 # XLA would end a process that is suspended for 40 seconds while its devices exchange gradients.
 PATIENCE = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=-1 "
@@ -54,11 +55,11 @@ def undivide_cpu() -> None:
 
 def divided() -> bool:
     """Whether the devices come from `divide_cpu`. Those that a user asks for are all used."""
-    return _divided and platform() == "cpu"
+    return _divided and machine.platform() == "cpu"
 
 
 def worthwhile(parameters: int, rows: int, tokens: float) -> int:
     """How many cores should share a pass of so many `rows` and `tokens`."""
-    limits = (tokens / LEAST_TOKENS, tokens * parameters / LEAST_WORK)
-    most = max(1, int(min(core_count(), MOST_COPIED_PARAMETERS / parameters, *limits)))
+    limits = (tokens / MIN_TOKENS, tokens * parameters / MIN_WORK)
+    most = max(1, int(min(core_count(), MAX_COPIED_PARAMETERS / parameters, *limits)))
     return math.ceil(rows / math.ceil(rows / most))  # No more than shorten the longest share.

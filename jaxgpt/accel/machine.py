@@ -1,0 +1,38 @@
+"""What this process runs on, and how much of it the process may use."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def platform() -> str:
+    return jax.default_backend()
+
+
+def cgroup_limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in the files `names`, for this process's control group and each one above it."""
+    lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and controller not in controllers.split(","):  # Version 2 lists none.
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (CGROUPS / controllers / path for path in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
+                yield [int(word) for name in names for word in (folder / name).read_text().split()]
+
+
+@functools.cache
+def core_count() -> int:
+    """A container's quota can be far below the machine's cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [
+        *cgroup_limits("cpu", "cpu.max"),
+        *cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
+    return min([cores or 1, *(-(-quota // period) for quota, period in quotas if quota > 0)])

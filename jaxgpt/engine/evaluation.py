@@ -1,0 +1,97 @@
+"""The loss over every token of a split, for one model or for a cohort."""
+
+import math
+import operator
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+from jaxgpt.accel import machine
+from jaxgpt.accel.kernels import accelerated, max_logits
+from jaxgpt.accel.placement import Layout
+from jaxgpt.accel.programs import MAX_INLINED, Program
+from jaxgpt.config import Model
+from jaxgpt.data.batches import PORTION_TOKENS, every_token, pad, portions, row_width
+from jaxgpt.data.dataset import Split
+from jaxgpt.data.packing import Batch
+from jaxgpt.model.init import count_parameters
+from jaxgpt.model.specs import Params
+from jaxgpt.parts import pinned
+from jaxgpt.training.loss import Objective, total_loss
+
+BLOCK_PASSES = 64
+
+
+def block_losses(
+    params: Params, model: Model, block: Batch, passes: Array, *, layout: Layout
+) -> Array:
+    """The summed cross-entropy of each of the first `passes` passes of [passes, rows, T]."""
+    objective = Objective(max_logits=max_logits())
+
+    def share(block: Batch, device: Array, params: Params, model: Model, passes: Array) -> Array:
+        def one_pass(i: Array, losses: Array) -> Array:
+            batch = jax.tree.map(lambda pool: pool[i], block)
+            return losses.at[i].set(total_loss(params, batch, model, objective).prediction)
+
+        return lax.fori_loop(0, passes, one_pass, jnp.zeros(len(block.inputs), jnp.float32))
+
+    def member(own: tuple[Params, Model]) -> Array:
+        return layout.sum_over_devices(share, block, *own, passes)
+
+    model = accelerated(model, block.inputs.shape[-1], block.segments is not None)
+    return lax.map(member, (params, model)) if is_cohort(params) else member((params, model))
+
+
+def is_cohort(params: Params) -> bool:
+    return params["token"].ndim == 3
+
+
+class Evaluator:
+    """Scores any number of models of one structure on one split."""
+
+    def __init__(
+        self, split: Split, model: Model, layout: Layout | None = None, width: int = 0
+    ) -> None:
+        self.split, self.model, self.layout = split, pinned(model), layout or Layout()
+        self.targets, self.parameters = split.targets, count_parameters(self.model)
+        self.width = width or row_width(split, model.context)
+        # Enough to fill an accelerator. On a CPU, a small model's logits should fit the cache.
+        least = 1024 if self.parameters > MAX_INLINED else 128
+        tokens = int(np.clip(2**19 // model.vocab_size, least, 1024))
+        tokens = tokens if machine.platform() == "cpu" else 16384
+        enough = 1 << (self.targets // self.width).bit_length()
+        self.rows = min(-(-tokens // self.width), enough) * self.layout.devices
+        self.laid_out = list(self.blocks()) if 0 < split.targets <= PORTION_TOKENS else []
+
+    def blocks(self) -> Iterator[tuple[Batch, int]]:
+        """Arrays [BLOCK_PASSES, rows, T], and how many of their passes are filled."""
+        size = self.rows * BLOCK_PASSES
+        for portion in portions(self.split, self.model.context):
+            batch = every_token(portion, self.model.context)
+            for first in range(0, len(batch.inputs), size):
+                yield self.block(
+                    jax.tree.map(operator.itemgetter(slice(first, first + size)), batch)
+                )
+
+    def block(self, rows: Batch) -> tuple[Batch, int]:
+        whole = pad(rows, self.rows * BLOCK_PASSES)
+        block = jax.tree.map(lambda x: x.reshape(-1, self.rows, self.width), whole)
+        return self.layout.put_rows(block), -(-len(rows.inputs) // self.rows)
+
+    def total(self, params: Params, model: Model | None, block: Batch, passes: int) -> NDArray:
+        tokens = math.prod(block.inputs.shape[1:])
+        tuning = self.layout.tuning(self.model, self.parameters, tokens, is_cohort(params))
+        model = jax.tree.map(np.float32, model or self.model)
+        losses = Program(block_losses, tuning)(params, model, block, passes, layout=self.layout)
+        return np.asarray(losses).sum(axis=-1, dtype=np.float64)
+
+    def __call__(self, params: Params, model: Model | None = None) -> NDArray[np.float64]:
+        """The mean loss in nats; NaN with no tokens. A cohort also gives its members' `model`."""
+        if not self.targets:
+            return np.full(params["token"].shape[:-2], np.nan)
+        blocks = self.laid_out or self.blocks()
+        return np.asarray(sum(self.total(params, model, *block) for block in blocks) / self.targets)

@@ -1,0 +1,267 @@
+"""The training loop: compiled stretches, with evaluation between them."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+import optax
+from numpy.typing import NDArray
+
+from jaxgpt.accel import memory
+from jaxgpt.accel.placement import Layout
+from jaxgpt.accel.programs import Program
+from jaxgpt.config import Config
+from jaxgpt.data.batches import row_width
+from jaxgpt.data.dataset import Dataset
+from jaxgpt.engine.evaluation import Evaluator
+from jaxgpt.engine.feed import Feed, Feeder
+from jaxgpt.engine.progress import MAX_WINDOW, Curves, Progress, Stretch
+from jaxgpt.engine.stretch import run_stretch
+from jaxgpt.model.init import count_parameters, gpt_shapes
+from jaxgpt.model.specs import Params
+from jaxgpt.parts import numbers_of, resolved, with_numbers, with_options
+from jaxgpt.training.recipe import Recipe
+from jaxgpt.training.step import State, initial_state
+
+# Long enough to hide the host's work, short enough that Ctrl-C and the progress bar feel prompt.
+STRETCH_SECONDS = 0.5
+# A low guess at a machine's speed, which sizes the first stretch.
+GUESSED_FLOPS = 1e10
+SETTLING_STEPS = 32
+
+
+def start(recipe: Recipe, params: Params | None, *, layout: Layout) -> State:
+    """Made in place, so that no device ever holds all of a sharded state."""
+    begin = jax.vmap(initial_state, (0, None)) if recipe.seed.ndim else initial_state
+    return layout.keep_weights(begin(recipe, params))
+
+
+def choose(better: NDArray, new: Params, old: Params) -> Params:
+    """A copy of `new` for the members that are `better`, and of `old` for the others."""
+    return (jax.vmap(optax.tree.where) if better.ndim else optax.tree.where)(better, new, old)
+
+
+def stacked(config: Config, configs: Sequence[Config]) -> Recipe:
+    """One run's recipe, or a cohort's, whose numbers have an axis of members."""
+    recipe = Recipe.of(config)
+    if len(configs) == 1:
+        return recipe
+    own = [numbers_of(with_options(c).model) | numbers_of(c.optim) for c in configs]
+    numbers = {key: np.float32([member[key] for member in own]) for key in own[0]}
+    return dataclasses.replace(
+        recipe,
+        model=with_numbers(recipe.model, numbers),
+        optim=with_numbers(recipe.optim, numbers),
+        seed=np.uint32([member.seed for member in configs]),
+        steps=np.full(len(configs), recipe.steps),
+    )
+
+
+class Trainer:
+    """Trains one run, or a cohort of runs that differ only in their seed and their numbers."""
+
+    def __init__(
+        self, configs: Sequence[Config], dataset: Dataset, layout: Layout | None = None
+    ) -> None:
+        # The member with the most dropout stands for all, since it needs the most.
+        self.config = config = resolved(max(configs, key=lambda member: member.model.dropout))
+        self.layout = layout = layout or Layout()
+        self.seeds = [member.seed for member in configs]
+        self.cohort = len(configs) > 1
+        self.recipe = stacked(config, configs)
+        self.model = config.model
+        self.parameters = count_parameters(self.model)
+        # First a lower bound, because laying out an absurd batch would itself exhaust memory.
+        width, devices = row_width(dataset.train, config.model.context), layout.devices
+        memory.check_fits(memory.needed_bytes(config, 1, width, devices))
+        self.feeder = feeder = Feeder(config, dataset.train, len(configs), devices)
+        self.tuning = layout.tuning(self.model, self.parameters, feeder.rows * width, self.cohort)
+        self.validate = Evaluator(dataset.valid, self.model, layout)
+        self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
+        every = config.train.eval_every
+        self.eval_every = max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else every
+        self.progress = [Progress() for _ in configs]
+        self.recent = {name: np.empty((len(configs), 0)) for name in ("loss", "tokens")}
+        self.state: State
+        self.best: Params | None = None
+        self.bytes = self.needed_bytes()
+
+    def needed_bytes(self) -> int:
+        """A cheap bound, and if that comes near the limit, what the compiled step asks for."""
+        layout, members, feeder = self.layout, len(self.seeds), self.feeder
+        own = memory.needed_bytes(
+            self.config, feeder.rows // layout.devices, feeder.width, layout.devices
+        )
+        memory.check_fits(needed := layout.sharing_memory * members * own)
+        if memory.may_not_fit(needed):
+            state, feed = layout.placed(self.shapes()), self.feed(self.seeds, 0, 1)
+            step = memory.compiled_bytes(self.program.lower(state, feed, layout=layout))
+            best = 4 * members * self.parameters * self.keeps_best
+            memory.check_fits(needed := max(needed, layout.sharing_memory * (step + best)))
+        return needed
+
+    @property
+    def program(self) -> Program:
+        return Program(run_stretch, self.tuning, donated=(0,))
+
+    def advance(self, state: State, feed: Feed) -> tuple[State, Curves]:
+        return self.program(state, feed, layout=self.layout)
+
+    def fresh(self, recipe: Recipe, params: Params | None = None) -> State:
+        params = jax.device_get(params) if self.layout.mesh else params
+        return Program(start)(recipe, params, layout=self.layout)
+
+    def begin(self, params: Params | None = None) -> None:
+        """Start at step 0, from fresh parameters unless some are given."""
+        self.state = self.fresh(self.recipe, params)
+
+    def shapes(self) -> State:
+        shapes = gpt_shapes(self.model)
+        return jax.eval_shape(lambda *args: start(*args, layout=Layout()), self.recipe, shapes)
+
+    def snapshot(self) -> dict[str, Any]:
+        """With `progress`, all that `restore` needs, on any layout."""
+        arrays = {"params": self.state.params, "optimizer": self.state.optimizer}
+        return self.layout.fetch(arrays if self.best is None else arrays | {"best": self.best})
+
+    def snapshot_shapes(self, progress: list[Progress]) -> dict[str, Any]:
+        state = self.shapes()
+        shapes = {"params": state.params, "optimizer": state.optimizer}
+        has_best = any(member.best_step is not None for member in progress)
+        return shapes | {"best": state.params} if has_best else shapes
+
+    def restore(self, arrays: dict[str, Any], progress: list[Progress], recent: Curves) -> None:
+        """`recent` has the `loss` and `tokens` of the last MAX_WINDOW steps, or of more."""
+        self.progress, self.recent = progress, {name: recent[name] for name in self.recent}
+        step = np.int32([member.step for member in progress]).reshape(self.recipe.seed.shape)
+        diverged = np.reshape([member.diverged_at is not None for member in progress], step.shape)
+        state = State(arrays["params"], arrays["optimizer"], step, diverged, self.recipe)  # type: ignore[arg-type]
+        self.state, self.best = self.layout.put_weights((state, arrays.get("best")))
+        self.summarise()
+
+    def scheduled_evaluations(self) -> NDArray:
+        steps, every = self.config.train.steps, self.eval_every or self.config.train.steps
+        return np.array([*range(every, steps, every), steps] if self.validate.targets else [], int)
+
+    @property
+    def step(self) -> int:
+        return max(member.step for member in self.progress)
+
+    @property
+    def alive(self) -> bool:
+        return any(member.diverged_at is None for member in self.progress)
+
+    @property
+    def kept(self) -> Params:
+        return self.state.params if self.best is None else self.best
+
+    def latest_progress(self, stretch: Stretch) -> Progress:
+        """A single run's, as if its latest weights were the kept ones."""
+        [loss] = stretch.evaluation.get("valid_loss", np.array([None])).tolist()
+        return msgspec.structs.replace(self.progress[0], best_step=None, valid_loss=loss)
+
+    def run(self, until: int) -> Iterator[Stretch]:
+        """Train up to step `until`. The state is whole, and may be saved, at each yield."""
+        step, members = self.step, len(self.seeds)
+        if step >= until or not self.alive:
+            return
+        tokens = members * self.config.train.batch * self.feeder.width
+        pace = self.flops_per_token() * tokens / GUESSED_FLOPS
+        feed = self.next_feed(step, min(until, step + SETTLING_STEPS), pace)
+        began_at, settled = step, np.zeros(2)
+        # A stretch of no steps compiles the program, which keeps that out of the timing.
+        idle = self.advance(self.state, feed._replace(steps=np.int32(0)))
+        self.state, _ = jax.block_until_ready(idle)
+        while step < until and self.alive:
+            began, steps = time.perf_counter(), int(feed.steps)
+            self.state, log = self.advance(self.state, feed)
+            first, step = step, step + steps
+            if step < until:
+                feed = self.next_feed(step, until, pace)  # While the device works.
+            metrics = {k: np.asarray(v).reshape(members, -1)[:, :steps] for k, v in log.items()}
+            seconds = time.perf_counter() - began
+            pace = self.layout.agree(seconds / steps)
+            self.record(first, metrics, seconds / members)
+            timing = np.array([metrics["tokens"].sum(), seconds])
+            settled += timing * (first > began_at)
+            self.record_speed(*(settled if settled.any() else timing).tolist())
+            every = self.eval_every or self.config.train.steps
+            due = self.validate.targets and (step == self.config.train.steps or not step % every)
+            evaluation = self.evaluate() if due else {}
+            self.summarise()
+            yield Stretch(first, metrics, evaluation)
+
+    def feed(self, seeds: Sequence[int], first: int, steps: int) -> Feed:
+        feed = self.feeder.feed(seeds, first, steps)
+        return feed._replace(batch=self.layout.put_rows(feed.batch))
+
+    def next_feed(self, step: int, until: int, pace: float) -> Feed:
+        """As many steps as fill a stretch, without passing an evaluation or a checkpoint."""
+        train = self.config.train
+        limits = [until - step, self.feeder.max_steps, math.ceil(STRETCH_SECONDS / pace)]
+        limits += [n - step % n for n in (self.eval_every, train.save_every, train.keep_every) if n]
+        return self.feed(self.seeds, step, min(limits))
+
+    def flops_per_token(self) -> int:
+        """Of the products in a forward and a backward pass, counted as in the PaLM paper."""
+        model = self.model
+        looked_up = model.vocab_size * (not model.tied) + model.context * (
+            model.position == "learned"
+        )
+        attention = 2 * model.layers * model.heads * model.head_size * self.feeder.width
+        return 6 * (self.parameters - looked_up * model.width + attention)
+
+    def record(self, first: int, metrics: Curves, seconds: float) -> None:
+        reached = np.ravel(np.asarray(self.state.step)).tolist()
+        rows = zip(self.progress, reached, metrics["loss"], metrics["tokens"], strict=True)
+        for member, step, losses, tokens in rows:
+            if member.diverged_at is not None:
+                continue
+            member.step, member.seconds = step, member.seconds + seconds
+            if taken := step - first:
+                member.tokens += int(tokens[:taken].sum(dtype=np.float64))
+                if member.first_loss is None:
+                    member.first_loss = float(losses[0])
+                if member.best_step is None:
+                    member.valid_loss = None
+            if taken < len(losses):
+                member.diverged_at, member.train_loss = step + 1, None
+        for name, earlier in self.recent.items():
+            self.recent[name] = np.hstack([earlier, metrics[name]])[:, -MAX_WINDOW:]
+
+    def summarise(self) -> None:
+        rows = zip(self.progress, self.recent["loss"], self.recent["tokens"], strict=True)
+        for member, losses, tokens in rows:
+            if member.diverged_at is None:
+                member.summarise(losses, tokens, self.config.train.steps)
+
+    def record_speed(self, tokens: float, seconds: float) -> None:
+        peak = self.layout.peak_flops(self.config.train.dtype)
+        for member in self.progress:
+            member.tokens_per_second = tokens / seconds
+            member.utilisation = peak and tokens / seconds * self.flops_per_token() / peak
+
+    def valid_losses(self, params: Params) -> NDArray:
+        return np.ravel(self.validate(params, self.recipe.model))
+
+    def evaluate(self) -> dict[str, NDArray]:
+        """A scheduled evaluation: the only kind that can choose the kept model."""
+        losses = self.valid_losses(self.state.params)
+        better = np.zeros(len(losses), bool)
+        for index, (member, loss) in enumerate(zip(self.progress, losses.tolist(), strict=True)):
+            if member.diverged_at is not None:
+                continue
+            if not math.isfinite(loss):
+                member.diverged_at = member.step
+            elif member.best_step is None or member.valid_loss is None or loss < member.valid_loss:
+                member.valid_loss, better[index] = loss, True
+                member.best_step = member.step if self.keeps_best else None
+        if self.keeps_best and better.any():
+            better = better.reshape(self.state.step.shape)
+            self.best = Program(choose)(better, self.state.params, self.kept)
+        return {"valid_loss": losses}

@@ -1,0 +1,147 @@
+"""What each kind of part is given, and what it must give back. These are traced, never run."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgpt.config import Model, Optim
+from jaxgpt.data.packing import Batch
+from jaxgpt.model.gpt import activations_of
+from jaxgpt.model.init import gpt_specs
+from jaxgpt.model.layers import causal_view, with_extras
+from jaxgpt.model.specs import Params, Role, is_spec, map_specs
+from jaxgpt.parts import Pinned, Registry, numbers_of, with_numbers
+from jaxgpt.training.loss import total_loss
+from jaxgpt.training.metrics import Step
+
+ROWS = 2
+RESERVED = ("step", "steps", "loss", "lr", "tokens", "extra_loss", "valid_loss", "valid_steps")
+
+
+class Breach(Exception):
+    """Its message follows the part's name."""
+
+
+@dataclasses.dataclass
+class Trial:
+    table: Registry
+    name: Pinned
+    read: set[str]
+    """The fields of `Step` that a metric has looked at."""
+    specs: str = ""
+    """The roles of its parameters, which its program does not show."""
+
+    def __call__(self, model: Model, *args: Any, **offered: Any) -> Any:
+        return self.table.apply(self.name, model, *args, **offered)
+
+
+def expect(value: Any, *shapes: tuple[int, ...], what: str = "") -> Any:
+    is_array = isinstance(value, Array)
+    if not is_array or value.shape not in shapes or not jnp.issubdtype(value.dtype, jnp.floating):
+        found = f"{value.dtype} of shape {value.shape}" if is_array else type(value).__name__
+        wanted = " or ".join(map(str, shapes))
+        raise Breach(f"returns {found}{what}; it must be a float array of shape {wanted}")
+    return value
+
+
+def filled(specs: Params, x: Array) -> Params:
+    return map_specs(lambda spec: jnp.full(spec.shape, x * spec.std), specs)
+
+
+def activation(trial: Trial, x: Array, model: Model) -> Any:
+    B, T, F = ROWS, model.context, 2 * model.width
+    return expect(trial(model, jnp.full((B, T, F), x)), (B, T, F), (B, T, F // 2))
+
+
+def norm(trial: Trial, x: Array, model: Model) -> Any:
+    x = jnp.full((ROWS, model.context, model.width), x)
+    return expect(trial(model, x, norm_eps=model.norm_eps), x.shape)
+
+
+def attention(trial: Trial, x: Array, model: Model) -> Any:
+    q, k, v = (jnp.full((ROWS, model.heads, model.context, model.head_size), x) for _ in "qkv")
+    mask = causal_view(model.context).mask
+    return expect(trial(model, q, k, v, mask, drop=lambda weights: weights * x), q.shape)
+
+
+def with_parameters(trial: Trial, x: Array, model: Model) -> Any:
+    """An MLP or a block."""
+    specs = trial.table.specs(trial.name, model)
+    leaves = jax.tree.leaves(specs, is_leaf=is_spec)
+    if not isinstance(specs, dict) or not all(map(is_spec, leaves)):
+        raise Breach("has specs that are not a dict of jaxgpt.Spec")
+    if roles := {spec.role for spec in leaves} - set(get_args(Role)):
+        raise Breach(f"has the role {roles.pop()!r}; choose from {', '.join(get_args(Role))}")
+    trial.specs = str(map_specs(lambda spec: spec.role, specs))
+    p, x = filled(specs, x), jnp.full((ROWS, model.context, model.width), x)
+    view = causal_view(model.context, jnp.zeros(x.shape[:2], int))._replace(scored=x[..., 0] > 0)
+    if trial.table.key == "model.mlp":
+        result = trial(model, p, x, model, scored=view.scored)
+    else:
+        result = trial(model, p, x, view, model, cache=None)
+    expect(result[0] if isinstance(result, tuple) and result else result, x.shape)
+    y, extras = with_extras(result, x)
+    for name, value in extras.items():
+        if name == "loss":
+            expect(value, (), x.shape[:2], what=" as its term of the loss")
+        elif not isinstance(value, Array) or name in RESERVED:
+            raise Breach(f"cannot log {name!r}; give a JAX array, under a name of its own")
+    return y, extras, p
+
+
+def optimizer(trial: Trial, x: Array, model: Model) -> Any:
+    optim, specs = Optim(), gpt_specs(model)
+    optim = with_numbers(optim, {key: x + 0 for key in numbers_of(optim)})
+    built = trial(model, optim, roles=map_specs(lambda spec: spec.role, specs))
+    if not isinstance(built, optax.GradientTransformation):
+        raise Breach(f"returns {type(built).__name__}; it must be an optax optimizer")
+    params, grads = filled(specs, x), filled(specs, x)
+    updates, state = built.update(grads, built.init(params), params)
+    jax.tree.map(lambda p, u: expect(u, p.shape, what=" as an update"), params, updates)
+    return updates, state
+
+
+def loss(trial: Trial, x: Array, model: Model) -> Any:
+    logits = jnp.full((ROWS, model.context, model.vocab_size), x)
+    targets = jnp.full(logits.shape[:2], x, jnp.int32)
+    return expect(
+        trial(model, logits, targets), targets.shape, what=", not a loss for each position"
+    )
+
+
+def metric(trial: Trial, x: Array, model: Model) -> Any:
+    if trial.name in RESERVED:
+        raise Breach("has the name of a column that every run records; give it another")
+    params, grads, updates = (filled(gpt_specs(model), x) for _ in range(3))
+    ids = jnp.zeros((ROWS, model.context), jnp.int32)
+    *_, extras, view = total_loss(params, Batch(ids, ids), model)
+    seen = activations_of(extras, view, model) | {"mask": view.mask, "scored": ids == 0}
+    step = Step(model, params, grads, updates, seen)
+
+    class Watched:
+        def __getattr__(self, name: str) -> Any:
+            trial.read.add(name)
+            return getattr(step, name)
+
+    value = trial(model, Watched())
+    if "activations" in trial.read and trial.read & {"grads", "updates"}:
+        raise Breach("reads activations, which are gone once the gradient is whole; make it two")
+    number = isinstance(value, Array | int | float)
+    return expect(jnp.asarray(value, jnp.float32) if number else value, ())
+
+
+CONTRACTS: dict[str, Callable[[Trial, Array, Model], Any]] = {
+    "model.activation": activation,
+    "model.norm": norm,
+    "model.attention": attention,
+    "model.mlp": with_parameters,
+    "model.block": with_parameters,
+    "optim.name": optimizer,
+    "train.loss": loss,
+    "train.log": metric,
+}
