@@ -15,10 +15,11 @@ from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError, unknown
 from jaxgpt.runs.configure import configure
 
-MOST_RUNS = 100_000
+MAX_RUNS = 100_000
+TABLES = {"set", "grid", "random"}
 ARM_KEYS = ("preset", "grid", "random", "points")
 
-Count = Annotated[int, Meta(ge=1, le=MOST_RUNS)]
+Count = Annotated[int, Meta(ge=1, le=MAX_RUNS)]
 Seed = Annotated[int, Meta(ge=0, lt=2**30)]
 
 
@@ -55,15 +56,39 @@ class Candidate(NamedTuple):
 
 
 def read_design(study: str | Path | Settings | None, more: Settings) -> Design:
-    """From a TOML file or a mapping of the same shape, with `more` on top."""
+    """From a TOML file or a mapping of the same shape, with `more` merged in by key."""
     if isinstance(study, str | Path):
         given = anchored(read_toml(Path(study)), Path(study).parent)
     else:
         given = anchored(study or {}, Path.cwd())
-    given |= anchored(more, Path.cwd())
+    given = merged(given, anchored(more, Path.cwd()))
     for key in given.keys() - Design.__struct_fields__:
         raise unknown("study key", key, Design.__struct_fields__, " (config keys go under [set])")
     return checked(given, "the study")
+
+
+def merged(table: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """A study's or an arm's table, in which `more` has the last word on each key that it names."""
+
+    def setting(name: str, key: str) -> str:
+        return key.rpartition(".")[0] if name == "random" else key
+
+    # An arm has its fixed settings at its top level.
+    named = set(more) | {setting(name, key) for name in TABLES for key in more.get(name, {})}
+    varied = {setting(name, key) for name in ("grid", "random") for key in more.get(name, {})}
+    result = {key: value for key, value in table.items() if key not in varied} | more
+    for name in table.keys() & TABLES:
+        # What is varied overrides [set] anyway, whose data.path still chooses the preset.
+        kept = {
+            k: v for k, v in table[name].items() if name == "set" or setting(name, k) not in named
+        }
+        result[name] = kept | more.get(name, {})
+    if isinstance(table.get("points"), list) and "points" not in more:
+        result["points"] = [{k: v for k, v in p.items() if k not in named} for p in table["points"]]
+    if isinstance(arms := table.get("arms"), dict) and isinstance(more.get("arms"), dict):
+        changed = {name: merged(arms.get(name, {}), arm) for name, arm in more["arms"].items()}
+        result["arms"] = arms | changed
+    return result
 
 
 def checked(given: Settings, name: str) -> Design:
@@ -101,7 +126,7 @@ def anchored(table: Settings, folder: Path) -> dict[str, Any]:
         return settings(name, {k: v for k, v in table.items() if k not in ARM_KEYS}) | special
 
     result = {key: plain(value) for key, value in table.items()}
-    for key in result.keys() & {"set", "grid", "random"}:
+    for key in result.keys() & TABLES:
         result[key] = settings(key, result[key])
     if isinstance(result.get("points"), list):
         result["points"] = [settings("a point", point) for point in result["points"]]
@@ -164,8 +189,8 @@ def combine(grid: Settings, *lists: list[dict[str, Any]]) -> list[dict[str, Any]
 
 
 def check_count(runs: int) -> None:
-    if runs > MOST_RUNS:
-        raise UserError(f"the study has {runs:,} runs or more; the limit is {MOST_RUNS:,}")
+    if runs > MAX_RUNS:
+        raise UserError(f"the study has {runs:,} runs or more; the limit is {MAX_RUNS:,}")
 
 
 def is_integer(key: str) -> bool:

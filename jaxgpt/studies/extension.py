@@ -8,6 +8,8 @@ from jaxgpt.config import override
 from jaxgpt.errors import UserError
 from jaxgpt.studies.design import Candidate, is_integer, tidy_number
 
+MAX_FACTOR = 10
+
 
 class Next(NamedTuple):
     """Points that differ from an arm's best in one key."""
@@ -30,6 +32,14 @@ def along(start: float, toward: float, share: float) -> float:
     if start > 0 and toward > 0:
         return start * (toward / start) ** share
     return start + (toward - start) * share
+
+
+def past(edge: float, neighbour: float) -> float:
+    """One more step of the grid, but a wide grid says nothing about values far outside it."""
+    value = along(edge, neighbour, -1)
+    if edge > 0 and neighbour > 0:
+        return min(max(value, edge / MAX_FACTOR), edge * MAX_FACTOR)
+    return value
 
 
 def next_points(arm: Candidate, tried: Sequence[dict[str, Any]], best: dict[str, Any]) -> Next:
@@ -57,9 +67,9 @@ def next_points(arm: Candidate, tried: Sequence[dict[str, Any]], best: dict[str,
             found.between.extend(moved(key, along(value, neighbour, 0.5)))
         if len(neighbours) == 1:
             # A decay such as b2 cannot pass 1, so it approaches 1 on a log scale.
-            toward_one = 1 - along(1 - value, 1 - neighbours[0], -1)
+            toward_one = 1 - past(1 - value, 1 - neighbours[0])
             upper = [toward_one] if value > neighbours[0] else []
-            for point in moved(key, along(value, neighbours[0], -1), *upper):
+            for point in moved(key, past(value, neighbours[0]), *upper):
                 found.beyond[key] = point
     return found
 
