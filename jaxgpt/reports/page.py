@@ -41,8 +41,11 @@ class Page(NamedTuple):
     sections: list[Section]
 
 
-def render(page: Page, figures: str) -> str:
-    """`figures` names the folder beside the page that holds the same pictures as files."""
+def render(page: Page, figures: str, checksums: Sequence[str] = ()) -> str:
+    """`figures` names the folder beside the page that holds the same pictures as files.
+
+    The page keeps their `checksums`, by which the next report tells which of them were edited.
+    """
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -50,4 +53,4 @@ def render(page: Page, figures: str) -> str:
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["legible"] = legible
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(page=page, figures=figures)
+    return environment.from_string(template).render(page=page, figures=figures, checksums=checksums)

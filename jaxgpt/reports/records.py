@@ -76,7 +76,10 @@ def read_outcome(run: Path) -> Outcome:
 
 def read_run(path: Path, points: int) -> Record:
     """Curves longer than `points` become block means."""
-    config = override(Config(), read_settings(path / CONFIG))
+    stored = read_settings(path / CONFIG)
+    if stored.get("data.mode") == "stream":
+        stored.setdefault("data.split", "end")  # The only way, before that setting.
+    config = override(Config(), stored)
     file = path / "metrics.jsonl"
     try:
         metrics = read_metrics(file)

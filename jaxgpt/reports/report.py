@@ -1,6 +1,9 @@
 """From directories to a page and its figures, without harm to any other file."""
 
+import hashlib
+import logging
 import os
+import re
 from pathlib import Path
 
 from jaxgpt.errors import UserError
@@ -12,6 +15,8 @@ from jaxgpt.reports.runs_page import runs_page
 from jaxgpt.reports.study_page import study_page
 from jaxgpt.runs.files import write_whole, writing
 from jaxgpt.studies.results import RESULTS, Study, load_study
+
+log = logging.getLogger("jaxgpt")
 
 NAME = "report.html"
 # TensorBoard shows about a thousand points of a curve; the page shows fewer.
@@ -48,8 +53,13 @@ def report(
         # A paper may include the PDFs, so they are kept up to date once they have been asked for.
         if pdf or any(path.suffix == ".pdf" for path in earlier):
             files |= {folder / f"{picture.name}.pdf": as_pdf(picture) for picture in pictures}
-    files[target] = render(page, folder.name).encode(errors="backslashreplace")
+    checksums = list(map(checksum, files.values()))
+    files[target] = render(page, folder.name, checksums).encode(errors="backslashreplace")
     with writing(target.parent):
+        for path in edited(earlier, target, checksums):
+            log.warning("%s was edited, so it stays; delete it to have it drawn again.", path)
+            earlier.remove(path)
+            files.pop(path, None)
         for path in files:
             if os.path.lexists(path) and not is_ours(path):
                 raise UserError(
@@ -89,6 +99,19 @@ def destination(out: Path) -> Path:
     if out.suffix != ".html":
         raise UserError(f"cannot write a page to {out}; give --out a folder or an .html file")
     return out
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def edited(figures: list[Path], page: Path, fresh: list[str]) -> list[Path]:
+    """The figures that are neither as the earlier `page` left them, nor as they are drawn now."""
+    listed = is_ours(page) and re.search(rb'name="figures" content="([\w ]*)"', page.read_bytes())
+    if not listed:
+        return []
+    known = {*listed[1].decode().split(), *fresh}
+    return [path for path in figures if checksum(path.read_bytes()) not in known]
 
 
 def is_ours(path: Path) -> bool:

@@ -19,7 +19,9 @@ def runs_page(records: list[Record]) -> Page:
     groups = pool(records, keys)
     shown = list(groups)
     caption = ""
-    if len(groups) > MOST:
+    if len(groups) > MOST and not on_one_scale(records):
+        shown, caption = shown[:MOST], f"The first {MOST} of {len(groups):,}."
+    elif len(groups) > MOST:
         leaders = sorted(groups, key=lambda label: mean_loss(groups[label]))[:MOST]
         shown = [label for label in groups if label in leaders]
         caption = f"The best {MOST} of {len(groups):,}, by validation loss."
@@ -113,7 +115,7 @@ def valid_loss(record: Record) -> float | None:
 
 
 def on_one_scale(records: list[Record]) -> bool:
-    splits = ("data.mode", "data.valid", "data.test")
+    splits = ("data.mode", "data.split", "data.valid", "data.test")
     return len({(r.data_hash, *map(r.settings.get, splits)) for r in records}) == 1
 
 

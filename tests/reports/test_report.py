@@ -317,3 +317,25 @@ def test_tensorboard_folders_stay_inside_the_log_directory(make_study):
     [curves] = study.curves(study.results[:1])
     stored = np.transpose([curves.steps, curves.loss])
     np.testing.assert_allclose(scalars(files[0].parent)["loss/train"], stored, rtol=1e-6)
+
+
+def test_runs_with_other_splits_are_not_ranked(make_run):
+    stream = {"data.mode": "stream"}
+    content, end = make_run("a", stream), make_run("b", stream | {"data.split": "end"})
+    assert "not on one scale" in jaxgpt.report(content, end).read_text()
+    # A run from before that setting held out the end of its text.
+    config = make_run("c", stream) / "config.toml"
+    config.write_text(config.read_text().replace('split = "content"\n', ""))
+    assert "not on one scale" in jaxgpt.report(content, "c").read_text()
+    assert "not on one scale" not in jaxgpt.report(end, "c").read_text()
+
+
+def test_an_edited_figure_is_left_alone(make_study, caplog):
+    jaxgpt.report(make_study([{"optim.lr": 0.01}, {"optim.lr": 0.1}]))
+    edited = {path: path.read_text() + "<!-- mine -->" for path in Path("study").glob("*/*.svg")}
+    for path, text in edited.items():
+        path.write_text(text)
+    for _ in range(2):
+        jaxgpt.report(make_study([{"optim.b1": 0.5}, {"optim.b1": 0.9}]))
+        assert {path: path.read_text() for path in edited} == edited
+    assert "curves.svg was edited" in caplog.text
