@@ -93,7 +93,10 @@ def compare(args: Namespace) -> Output:
     seeds = table(
         ["seed", *(arm.name for arm in found.arms)],
         [
-            [seed, *(number(arm.values[i]) if arm.values else "" for arm in found.arms)]
+            [
+                seed,
+                *("diverged" if a.values[i] is None else number(a.values[i]) for a in found.arms),
+            ]
             for i, seed in enumerate(found.seeds)
         ],
     )
@@ -103,7 +106,7 @@ def compare(args: Namespace) -> Output:
             [
                 d.name,
                 number(d.difference, "+.4f"),
-                f"{number(d.low, '+.4f')} to {number(d.high, '+.4f')}",
+                number(None) if d.low is None else f"{d.low:+.4f} to {d.high:+.4f}",
                 number(d.p, ".2g"),
                 f"{d.verdict}: {d.reason}",
             ]
@@ -117,8 +120,11 @@ def compare(args: Namespace) -> Output:
         "arms": [as_dict(a) | as_dict(d) for a, d in zip(others, found.differences, strict=True)],
         "seeds": found.seeds,
         "exploratory": found.exploratory,
+        "test_tokens": found.test_tokens,
+        "test_bytes": found.test_bytes,
+        "test_documents": found.test_documents,
     }
-    return finished(study, fields, seeds, arms, differences)
+    return finished(study, fields, seeds, arms, f"{differences}\nTest set: {found.test_size}.")
 
 
 def extract_flags(parser: ArgumentParser) -> None:

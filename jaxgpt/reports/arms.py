@@ -31,10 +31,10 @@ class Row(NamedTuple):
     remark: str
 
 
-def draw_rows(rows: list[Row], interval: str) -> Axes:
+def draw_rows(rows: list[Row], summary: str) -> Axes:
     names = [shorten(row.name, 26) for row in rows]
     dot: dict[str, Any] = {"color": FAINT, "marker": "o", "ms": 3, "mew": 0, "linestyle": ""}
-    legend = [(f"mean and {interval}", {"color": INK, "marker": "o"}), ("one seed", dot)]
+    legend = [(summary, {"color": INK, "marker": "o"}), ("one seed", dot)]
     left = max(LEFT, 0.2 + LETTER * max(map(columns, names)))
     [axes] = canvas(0.3 + 0.36 * len(rows), legend, left=left, right=0.95)
     beside = axes.get_yaxis_transform()
@@ -62,12 +62,14 @@ def draw_differences(comparison: Comparison, unit: str) -> list[Picture]:
         rows.append(Row(row.name, seeds, row.difference, (row.low, row.high), row.verdict))
     if not any(row.seeds for row in rows):
         return []
-    axes = draw_rows(rows, "95% interval")
+    axes = draw_rows(rows, "difference and 95% interval")
     axes.axvline(0, color=INK, linewidth=0.8, zorder=1.9)
     reach = max(map(abs, axes.get_xlim()))
     axes.set_xlim(-reach, reach)
     name_axes(axes, f"test loss minus that of {shorten(baseline.name, 26)} ({unit})")
     caption = f"Differences from {baseline.name}, paired by seed; left of zero is better."
+    if any(None in arm.values for arm in comparison.arms):
+        caption += " Seeds on which a run diverged are not drawn."
     if len(rows) > 1:
         caption += " Intervals are for one arm at a time; verdicts allow for the number of arms."
     return [picture("differences", caption, axes)]
@@ -85,7 +87,7 @@ def draw_arms(points: list[Point], scores: list[list[float | None]], unit: str) 
         else:
             interval = (mean - spread, mean + spread) if spread else (None, None)
             rows.append(Row(point.arm, seeds, mean, interval, number(mean)))
-    axes = draw_rows(rows, "standard deviation")
+    axes = draw_rows(rows, "mean and standard deviation")
     name_axes(axes, f"validation loss ({unit})")
     caption = "Each arm at its best point. For a verdict on fresh seeds, use jaxgpt compare."
     return picture("arms", caption, axes)

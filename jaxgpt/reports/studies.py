@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.errors import UserError
+from jaxgpt.studies.location import Source
 from jaxgpt.studies.results import Study
-from jaxgpt.studies.sweep import Source, run_sweep
+from jaxgpt.studies.sweep import run_sweep
 from jaxgpt.training import hosts
 
 
@@ -21,7 +22,8 @@ def sweep(
     """Train every arm × point × seed. The same `out` trains only what is new.
 
     `study` is a TOML file or a dict of that shape, and `design` its keys as arguments:
-    `sweep(preset="microgpt", grid={"optim.lr": [0.003, 0.01]}, seeds=8)`.
+    `sweep(preset="microgpt", grid={"optim.lr": [0.003, 0.01]}, seeds=8)`. Given both,
+    the arguments merge into the study's tables by key.
     """
     return reported(run_sweep(study, out, quiet, design), report)
 

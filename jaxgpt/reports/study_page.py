@@ -12,7 +12,7 @@ from jaxgpt.reports.page import Finding, Page, Section
 from jaxgpt.reports.scales import Scale
 from jaxgpt.reports.study_tables import arm_tables, points_table, seeds_table
 from jaxgpt.reports.study_view import StudyView
-from jaxgpt.studies.results import Comparison, Result, Study
+from jaxgpt.studies.results import Comparison, Result, Study, study_directory
 
 MOST_MAPS = 6
 
@@ -28,7 +28,8 @@ def study_page(study: Study) -> Page:
         f"{diverged:,} diverged" if diverged else "none diverged",
         f"losses in {study.unit}",
     ]
-    landscape = [*against_each(view), *maps(view)] if study.best else []
+    scored = any(point.valid_loss is not None for point in study.points)
+    landscape = [*against_each(view), *maps(view)] if scored else []
     tables = [points_table(view), *seeds_table(view)] if study.points else []
     if comparison:
         findings = verdicts(comparison, study.unit)
@@ -48,7 +49,8 @@ def study_page(study: Study) -> Page:
             Section("Learning curves", sweep_curves(view)),
             Section("Results", tables=tables),
         ]
-    title = Path(study.path).resolve().name
+    folder = Path(study.path).resolve()
+    title = folder.relative_to(study_directory(folder).parent).as_posix()
     return Page(title, " · ".join(filter(None, facts)), findings, study.notes, sections)
 
 
@@ -57,6 +59,8 @@ def best_point(view: StudyView) -> Finding:
     if best is None and all(point.diverged for point in study.points):
         detail = "Lower optim.lr, or set optim.clip."
         return Finding("diverged", "Every point has a diverged run, so none is best.", detail)
+    if not study.comparable:
+        return Finding("no result", "The validation text differs, so no point is best.")
     if best is None:
         return Finding("no result", "No validation loss was measured, so no point is best.")
     detail = f"Validation loss {number(best.valid_loss)} {study.unit}"
@@ -77,6 +81,10 @@ def verdicts(comparison: Comparison, unit: str) -> list[Finding]:
         if row.low is not None:
             interval = f"{number(row.low, '+.4f')} to {number(row.high, '+.4f')}"
             details.insert(0, f"95% interval {interval}, adjusted p = {number(row.p, '.2g')}")
+        elif row.p is not None:
+            details.insert(0, f"Adjusted p = {number(row.p, '.2g')}")
+        if comparison.test_size:
+            details.append(f"Test set: {comparison.test_size}")
         findings.append(Finding(row.verdict, headline, ". ".join(filter(None, details)) + "."))
     return findings
 

@@ -63,7 +63,7 @@ def points_table(view: StudyView) -> Table:
 
     names = ["arm"] * view.has_arms + point_header(view.study)
     return Table(
-        "Every point, best first, by its mean over seeds. A diverged seed rules its point out. "
+        "Every point, by its mean over seeds, lowest first. Points with a diverged seed come last. "
         "Tokens and time are of one run.",
         [*names, "validation loss", "std. dev.", "seeds", "parameters", "tokens", "time"],
         [row(point) for point in view.study.points],

@@ -1,9 +1,12 @@
 """Tune each arm on the same budget, then confirm the winners on fresh, paired seeds."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
@@ -11,10 +14,12 @@ from jaxgpt.studies.design import Candidate, Design, candidates, read_design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.extension import equal_shares, next_points
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
-from jaxgpt.studies.results import Arm, Comparison, Result, Study, Unit
-from jaxgpt.studies.statistics import judge
+from jaxgpt.studies.location import Source, claim, locate
+from jaxgpt.studies.looks import record_look
+from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Unit
+from jaxgpt.studies.statistics import judge, unequal_training
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
-from jaxgpt.studies.sweep import Preview, Source, all_jobs, caveats, locate, preview
+from jaxgpt.studies.sweep import Preview, all_jobs, common_notes, preview, same_validation_text
 from jaxgpt.training import hosts
 
 SEEDS = 10
@@ -26,7 +31,21 @@ EXPLORATORY = (
     "seeds, so the p values are too hopeful. To confirm it, set first_seed past the seeds used."
 )
 
-Winners = dict[str, dict[str, Any]]
+
+class Tuning(NamedTuple):
+    winners: dict[str, dict[str, Any]]
+    """Each arm's best point."""
+    results: list[Result]
+    notes: list[str]
+    edges: dict[str, list[str]]
+    """For each arm with a point that never diverged, the keys whose best value is on an edge."""
+
+    def doubts(self, arm: str, owner: str) -> list[str]:
+        """Clauses for a verdict, if the arm may not be at its best."""
+        if arm not in self.edges:
+            return [f"every tuning point of {owner} had a diverged run"]
+        keys = " and ".join(self.edges[arm])
+        return [f"the best {keys} of {owner} is on the edge of its grid"] if keys else []
 
 
 def tuning_seeds(design: Design) -> list[int]:
@@ -60,8 +79,14 @@ def first_jobs(design: Design, arms: Sequence[Candidate], maker: JobMaker) -> li
     if len(datasets) > 1 and len({text_digest(d, d.test) for d in datasets}) > 1:
         raise UserError(
             "the arms would be scored on different test text; give them the same data.path, "
-            "data.mode, data.valid and data.test"
+            "data.mode, data.split, data.valid and data.test"
         )
+    for arm in arms:
+        if not same_validation_text(job for job in jobs if job.arm == arm.name):
+            raise UserError(
+                f"the points of {arm.name} would be tuned on different validation text; "
+                "take the data keys out of its grid"
+            )
     return jobs
 
 
@@ -71,8 +96,12 @@ def tune(
     maker: JobMaker,
     directory: StudyDirectory,
     unit: Unit,
-) -> tuple[Winners, list[Result], list[str]]:
-    """Each arm's best point, if it has one that never diverged; the tuning runs; and notes."""
+) -> Tuning:
+    """Find each arm's best point.
+
+    Where every point has a diverged run, it is the one with the fewest. That may be bad luck, so
+    only the confirmation seeds can tell against the arm.
+    """
     results: list[Result] = []
     notes: list[str] = []
     extended: dict[str, None] = {}
@@ -84,41 +113,58 @@ def tune(
             [j for arm, new in pairs for j in maker.jobs("tune", arm, new, seeds)]
         )
         ranked = rank_points(results, unit)
-        winners = {p.arm: p.point for p in reversed(ranked) if p.valid_loss is not None}
-        arms = [arm for arm in arms if arm.name in winners]
+        winners = {p.arm: p.point for p in reversed(ranked)}
+        working = {p.arm for p in ranked if not p.diverged}
+        arms = [arm for arm in arms if arm.name in working]
         options = [
             next_points(arm, [p.point for p in ranked if p.arm == arm.name], winners[arm.name])
             for arm in arms
         ]
-        edges = [
-            f"{key} of {arm.name}" for arm, o in zip(arms, options, strict=True) for key in o.beyond
-        ]
+        edges = {arm.name: list(o.beyond) for arm, o in zip(arms, options, strict=True)}
         fresh = equal_shares(options)
         if extensions == design.extensions or not any(fresh):
             break
-        extended |= dict.fromkeys(edges)
+        extended |= dict.fromkeys(f"{key} of {name}" for name in edges for key in edges[name])
         added += len(fresh[0])
     if added:
         notes.append(
             f"The grid was extended where a best value lay on its edge ({', '.join(extended)}): "
             f"every arm got {added} more point{'s' * (added > 1)}."
         )
-    if edges:
-        notes.append(f"A best value is still on the edge ({', '.join(edges)}); widen the grid.")
-    return winners, results, notes
+    return Tuning(winners, results, notes, edges)
 
 
-def confirmed_arm(name: str, results: Sequence[Result], unit: Unit) -> Arm:
-    own = [result for result in results if result.arm == name]
+def confirmed_arm(job: Job, results: Sequence[Result], unit: Unit) -> Arm:
+    """`job` is any of the arm's confirmation jobs."""
+    own = [result for result in results if result.arm == job.arm]
     rows = [result for result in own if result.phase == "confirm"]
-    tuning_runs = len(own) - len(rows)
-    if not rows:
-        return Arm(name, {}, [], None, own[0].parameters, 0, 0.0, tuning_runs)
     values = [r.test_score(unit) for r in rows]
     mean = None if None in values else statistics.fmean(v for v in values if v is not None)
-    tokens = round(statistics.fmean(row.tokens for row in rows))
-    seconds = statistics.fmean(row.seconds for row in rows)
-    return Arm(name, rows[0].point, values, mean, rows[0].parameters, tokens, seconds, tuning_runs)
+    whole = [row for row in rows if row.status != "diverged"] or rows
+    tokens = round(statistics.fmean(row.tokens for row in whole))
+    seconds = statistics.fmean(row.seconds for row in whole)
+    train, size = job.dataset.train, None
+    if unit == "bits per byte" and math.isfinite(train.bytes):
+        size = round(tokens * train.bytes / train.targets)
+    tuning_runs = len(own) - len(rows)
+    return Arm(
+        job.arm, rows[0].point, values, mean, job.parameters, tokens, seconds, tuning_runs, size
+    )
+
+
+def verdicts(arms: Sequence[Arm], tuning: Tuning) -> list[Difference]:
+    """Each reason also names whatever else, besides its settings, may explain a difference."""
+    baseline, *others = arms
+    found = judge(baseline.values, {arm.name: arm.values for arm in others})
+    for index, arm in enumerate(others):
+        clauses = [
+            found[index].reason,
+            *unequal_training(baseline, arm),
+            *tuning.doubts(arm.name, "this arm"),
+            *tuning.doubts(baseline.name, "the baseline"),
+        ]
+        found[index] = replace(found[index], reason="; ".join(clauses))
+    return found
 
 
 def preview_compare(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
@@ -127,38 +173,46 @@ def preview_compare(study: Source = None, out: str | Path | None = None, **desig
     arms = candidates(plan)
     jobs = first_jobs(plan, arms, JobMaker())
     later = len(arms) * len(plan.seed_list(SEEDS)) if jobs[0].phase == "tune" else 0
-    return preview(locate(study, out, create=False), jobs)._replace(later=later)
+    return preview(locate(study, out, arms, create=False), jobs)._replace(later=later)
 
 
 def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
     design, maker = read_design(study, more), JobMaker()
     arms, seeds = candidates(design), design.seed_list(SEEDS)
     jobs = first_jobs(design, arms, maker)
-    unit, directory = unit_of(jobs), StudyDirectory(locate(study, out), quiet)
+    unit, directory = unit_of(jobs), StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():
+        folder = claim(directory.path, study, "compare", design)
         if jobs[0].phase == "tune":
-            winners, tuning, notes = tune(design, arms, maker, directory, unit)
-            chosen = [arm for arm in arms if arm.name in winners]
+            tuning = tune(design, arms, maker, directory, unit)
             jobs = [
-                j for arm in chosen for j in maker.jobs("confirm", arm, [winners[arm.name]], seeds)
+                j for a in arms for j in maker.jobs("confirm", a, [tuning.winners[a.name]], seeds)
             ]
         else:
-            tuning, notes = [], []
+            tuning = Tuning({}, [], [], {arm.name: [] for arm in arms})
         confirmed = directory.results(jobs)
-        exploratory = directory.looked_before(confirmed)
-        results = describe_points(tuning + confirmed, arms)
-        baseline, *others = scored = [confirmed_arm(arm.name, results, unit) for arm in arms]
-        differences = judge(baseline.values, {arm.name: arm.values for arm in others})
+        exploratory = record_look(directory.path, confirmed, baseline=arms[0].name)
+        results = describe_points(tuning.results + confirmed, arms)
+        scored = [confirmed_arm(job, results, unit) for job in {j.arm: j for j in jobs}.values()]
+        test = jobs[0].dataset.test
+        comparison = Comparison(
+            seeds=[arms[0].config.seed + seed for seed in seeds],
+            arms=scored,
+            differences=verdicts(scored, tuning),
+            exploratory=exploratory,
+            test_tokens=test.targets,
+            test_bytes=round(test.bytes) if math.isfinite(test.bytes) else None,
+            test_documents=None if test.boundaries is None else len(test.boundaries) - 1,
+        )
+        notes = [*tuning.notes, *common_notes(results, directory.path, folder)]
         found = Study(
-            path=str(directory.path),
+            path=str(folder),
             unit=unit,
             varied=varied_keys(arms),
             results=results,
-            points=rank_points(results[: len(tuning)], unit),
-            comparison=Comparison(
-                [arms[0].config.seed + seed for seed in seeds], scored, differences, exploratory
-            ),
-            notes=[*[EXPLORATORY] * exploratory, SCOPE, *notes, *caveats(results)],
+            points=rank_points(results[: len(tuning.results)], unit),
+            comparison=comparison,
+            notes=[*[EXPLORATORY] * exploratory, SCOPE, *notes],
             runs=len(results),
             trained=directory.trained,
         )

@@ -46,18 +46,6 @@ class StudyDirectory:
         path = self.path / "plan.json"
         return msgspec.convert(read_json(path), list[Cohort]) if path.exists() else []
 
-    def looked_before(self, results: Sequence[Result]) -> bool:
-        """Record this look at the scores. Was there an earlier, other one at any of its seeds?"""
-        file = self.path / "looks.json"
-        look = sorted({r.run if r.phase == "confirm" else f"sweep-{r.seed}" for r in results})
-        looks = read_json(file) if file.exists() else []
-        if look not in looks:
-            looks.append(look)
-            if hosts.is_leader():
-                write_json(file, looks)
-        seen = {int(run.rpartition("-")[2]) for old in looks[: looks.index(look)] for run in old}
-        return any(result.seed in seen for result in results)
-
     def needed(self, plan: list[Cohort], jobs: Sequence[Job]) -> list[tuple[CohortFolder, Job]]:
         """The cohorts that hold any of the jobs, each with one of those."""
         wanted = {job.run: job for job in jobs}

@@ -1,5 +1,7 @@
 """One member of a study as an ordinary run directory."""
 
+import logging
+import statistics
 from pathlib import Path
 
 import jax
@@ -11,22 +13,61 @@ from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.directory import MARKER, StudyDirectory
-from jaxgpt.studies.results import load_study
+from jaxgpt.studies.location import TOP, read_sources
+from jaxgpt.studies.results import RESULTS, Arm, Comparison, load_study, study_directory
 from jaxgpt.training.loop import Stretch
+
+log = logging.getLogger("jaxgpt")
+
+
+def best_arm(comparison: Comparison) -> Arm | None:
+    """By verdict, then by the fewest diverged runs, then by test loss."""
+    standing = {
+        d.name: (d.verdict == "worse") - (d.verdict == "better") for d in comparison.differences
+    }
+
+    def rank(arm: Arm) -> tuple[int, int, float]:
+        scores = [value for value in arm.values if value is not None]
+        return standing.get(arm.name, 0), -len(scores), statistics.fmean(scores)
+
+    return min((arm for arm in comparison.arms if set(arm.values) - {None}), key=rank, default=None)
+
+
+def deciding_folder(path: Path) -> Path:
+    """A study file's comparison outranks its sweep, whichever came first."""
+    folders = read_sources(path).folders
+    for name, owner in folders.items():
+        own = TOP in folders and owner.same_file(folders[TOP])
+        if own and owner.command == "compare" and (path / name / RESULTS).exists():
+            return path / name
+    return path
 
 
 def best_run(path: Path) -> str:
-    """The first seed of the best point. The luckiest seed would flatter it."""
-    study = load_study(path)
-    best = study.best or study.results[0]
-    return next(r.run for r in study.results if (r.arm, r.point) == (best.arm, best.point))
+    """The first seed of the best arm or point. The luckiest seed would flatter it."""
+    study = load_study(deciding_folder(path))
+    rows = [result for result in study.results if result.status != "diverged"]
+    if study.comparison:
+        arm = best_arm(study.comparison)
+        rows = [r for r in rows if r.phase == "confirm" and arm and r.arm == arm.name]
+    elif study.best:
+        rows = [r for r in rows if (r.arm, r.point) == (study.best.arm, study.best.point)]
+    elif len(study.points) > 1:
+        rows = []
+    if not rows:
+        raise UserError(
+            f"{study.path} has no best run, as its runs diverged or have no validation text in "
+            "common; name one from the run column of results.csv"
+        )
+    log.info("Taking seed %d of the arm %s, the best in %s.", rows[0].seed, rows[0].arm, study.path)
+    return rows[0].run
 
 
 def extract(study: str | Path, run: str | None = None, *, out: str | Path) -> Run:
     """Store the `run` of results.csv at `out`, for `sample`, `eval` and `train --init`."""
-    path = Path(study)
+    path = study_directory(Path(study))
     read_manifest(path / MARKER, "study")
-    run = run or best_run(path)
+    run = run or best_run(Path(study))
     plan = StudyDirectory(path).stored_plan()
     places = {m.run: (cohort, i) for cohort in plan for i, m in enumerate(cohort.members)}
     if run not in places:

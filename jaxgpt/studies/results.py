@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from jaxgpt.errors import UserError
 
 RESULTS = "results.json"
+SOURCES = "sources.json"
 CURVE_POINTS = 200
 
 Phase = Literal["sweep", "tune", "confirm"]
 Unit = Literal["nats per token", "bits per byte"]
+Verdict = Literal["better", "worse", "inconclusive"]
 
 
 class Result(Struct, frozen=True):
@@ -70,10 +72,12 @@ class Arm(Struct, frozen=True):
     mean: float | None
     parameters: int
     tokens: int
-    """Trained on by one run."""
+    """Trained on by one run, leaving out diverged runs if there are others."""
     seconds: float
     """Of training, for one run."""
     tuning_runs: int
+    train_bytes: int | None = None
+    """About how much text those tokens stand for, if the arms' tokenizers differ."""
 
 
 class Difference(Struct, frozen=True):
@@ -81,11 +85,12 @@ class Difference(Struct, frozen=True):
 
     name: str
     difference: float | None
+    """The mean, unless `reason` says that it is the median; None if any run diverged."""
     low: float | None
     high: float | None
     p: float | None
-    """Holm-adjusted."""
-    verdict: Literal["better", "worse", "inconclusive"]
+    """Holm-adjusted; None where the verdict does not come from a test."""
+    verdict: Verdict
     reason: str
     seeds_needed: int | None = None
 
@@ -97,6 +102,20 @@ class Comparison(Struct, frozen=True):
     differences: list[Difference]
     exploratory: bool
     """Whether the study was changed after an earlier look at its test scores."""
+    test_tokens: int | None = None
+    """The size of the test set, under the baseline's tokenizer."""
+    test_bytes: int | None = None
+    test_documents: int | None = None
+
+    @property
+    def test_size(self) -> str:
+        """In words; empty for results that were stored without it."""
+        sizes = {
+            "tokens": self.test_tokens,
+            "bytes": self.test_bytes,
+            "documents": self.test_documents,
+        }
+        return ", ".join(f"{size:,} {unit}" for unit, size in sizes.items() if size)
 
 
 class Curves(Struct, frozen=True):
@@ -110,7 +129,7 @@ class Curves(Struct, frozen=True):
 
 class Study(Struct, frozen=True):
     path: str
-    """The study directory. It is not stored, so the directory can move."""
+    """The folder with these results. It is not stored, so the directory can move."""
     unit: Unit
     varied: list[str]
     """The dotted keys that differ between points or arms."""
@@ -124,9 +143,13 @@ class Study(Struct, frozen=True):
     """Rows of results."""
     trained: int
     """How many runs the latest call trained."""
+    comparable: bool = True
+    """Whether all points were scored on the same validation text. If not, none is best."""
 
     @property
     def best(self) -> Point | None:
+        if not self.comparable:
+            return None
         return next((point for point in self.points if point.valid_loss is not None), None)
 
     def distinctive(self, arm: Arm) -> dict[str, Any]:
@@ -141,9 +164,9 @@ class Study(Struct, frozen=True):
 
     def curves(self, results: list[Result]) -> list[Curves]:
         """The learning curves of each result, with at most CURVE_POINTS training losses."""
-        stored = {}
+        stored, cohorts = {}, study_directory(Path(self.path)) / "cohorts"
         for cohort in {result.cohort for result in results}:
-            own = stored[cohort] = read_arrays(Path(self.path) / "cohorts" / cohort / "curves.npz")
+            own = stored[cohort] = read_arrays(cohorts / cohort / "curves.npz")
             own["loss"] = block_means(own["loss"], CURVE_POINTS)
             own["steps"] = block_means(own["steps"], CURVE_POINTS)
         rows = ((stored[result.cohort], result.member) for result in results)
@@ -151,6 +174,15 @@ class Study(Struct, frozen=True):
             Curves(own["steps"], own["loss"][i], own["valid_steps"], own["valid_loss"][i])
             for own, i in rows
         ]
+
+
+def study_directory(folder: Path) -> Path:
+    """Where the runs are: a directory's later studies keep their results one level below it."""
+    parent = folder.resolve().parent
+    below = (folder / RESULTS).exists() and not (folder / "study.json").exists()
+    if below and (parent / SOURCES).exists():
+        return folder.parent if folder.parent.resolve() == parent else parent
+    return folder
 
 
 def block_means(values: NDArray, most: int) -> NDArray:
@@ -175,7 +207,7 @@ def read_arrays(path: Path) -> dict[str, NDArray]:
 
 
 def load_study(path: str | Path) -> Study:
-    """The results of the last sweep or comparison that finished in a study directory."""
+    """The results of the sweep or comparison in a study directory, or in a folder of one."""
     file = Path(path) / RESULTS
     try:
         return msgspec.convert(msgspec.json.decode(file.read_bytes()) | {"path": str(path)}, Study)

@@ -1,94 +1,123 @@
-"""Paired Student-t tests with Holm's correction. The unit is one training run."""
+"""From the scores of each seed to a verdict, and its reason in words."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit  # scipy.stats takes five times as long to import.
+from numpy.typing import NDArray
 
-from jaxgpt.studies.results import Difference
+from jaxgpt.studies.paired import (
+    ALPHA,
+    MAX_SEEDS,
+    Paired,
+    holm,
+    paired_test,
+    rank_test,
+    seeds_to_settle,
+)
+from jaxgpt.studies.results import Arm, Difference, Verdict
 
-ALPHA = 0.05
-POWER = 0.8
-MOST_SEEDS = 100_000
+# Lists have documents of many lengths, so equal steps give only roughly equal tokens.
+MAX_TRAINING_RATIO = 1.1
 
 Scores = Sequence[float | None]
-
-
-class Paired(NamedTuple):
-    mean: float
-    spread: float
-    margin: float
-    p: float
-
-
-def paired_test(differences: Sequence[float]) -> Paired:
-    n, mean, spread = (
-        len(differences),
-        float(np.mean(differences)),
-        float(np.std(differences, ddof=1)),
-    )
-    error = spread / math.sqrt(n)
-    p = float(2 * stdtr(n - 1, -abs(mean) / error)) if error else float(mean == 0)
-    return Paired(mean, spread, float(stdtrit(n - 1, 1 - ALPHA / 2)) * error, p)
-
-
-def holm(ps: Sequence[float]) -> list[float]:
-    order = np.argsort(ps)
-    adjusted = np.empty(len(ps))
-    adjusted[order] = np.maximum.accumulate(np.take(ps, order) * np.arange(len(ps), 0, -1))
-    return np.minimum(adjusted, 1).tolist()
-
-
-def seeds_to_settle(test: Paired, family: int) -> int | None:
-    """The seeds that would find the observed difference four times in five, were it the truth."""
-    n = np.unique(np.geomspace(2, MOST_SEEDS, 400).round())
-    needed = stdtrit(n - 1, 1 - ALPHA / 2 / family) + stdtrit(n - 1, POWER)
-    enough = n[abs(test.mean) * np.sqrt(n) > needed * test.spread]
-    return int(enough[0]) if len(enough) else None
-
-
-def obstacle(baseline: Scores, scores: Scores) -> str:
-    """Why no test can be made, if so."""
-    for owner, values in (("the baseline", baseline), ("this arm", scores)):
-        if not values:
-            return f"every tuning point of {owner} diverged"
-        if diverged := values.count(None):
-            return f"{diverged} of {len(values)} confirmation runs of {owner} diverged"
-    return "one seed gives no interval; use at least two" if len(scores) < 2 else ""
+"""A test loss for each seed; None where the run diverged."""
 
 
 def judge(baseline: Scores, arms: Mapping[str, Scores]) -> list[Difference]:
-    """Each arm against the baseline. An arm that cannot be tested still counts in the family."""
-    tests = {
-        name: paired_test((np.array(scores, float) - np.array(baseline, float)).tolist())
-        for name, scores in arms.items()
-        if not obstacle(baseline, scores)
-    }
-    adjusted = holm([tests[name].p if name in tests else 1.0 for name in arms])
+    """Each arm against the baseline."""
+    if len(baseline) == 1:
+        return [one_seed(name, baseline, scores) for name, scores in arms.items()]
+    tests = [arm_test(baseline, scores) for scores in arms.values()]
+    adjusted = holm([test.p for test in tests])
     return [
-        verdict(name, tests[name], p, len(arms))
-        if name in tests
-        else Difference(
-            name, None, None, None, None, "inconclusive", obstacle(baseline, arms[name])
-        )
-        for name, p in zip(arms, adjusted, strict=True)
+        verdict(name, baseline, scores, test._replace(p=p), len(arms))
+        for (name, scores), test, p in zip(arms.items(), tests, adjusted, strict=True)
     ]
 
 
-def verdict(name: str, test: Paired, p: float, family: int) -> Difference:
-    figures = (name, test.mean, test.mean - test.margin, test.mean + test.margin, p)
-    if p < ALPHA:
-        if test.mean < 0:
-            return Difference(*figures, "better", "its test loss is lower, beyond seed noise")
-        return Difference(*figures, "worse", "its test loss is higher, beyond seed noise")
-    if not test.spread:
-        return Difference(*figures, "inconclusive", "both arms score the same on every seed")
-    needed = seeds_to_settle(test, family)
-    advice = (
-        f"a fresh block of about {needed} seeds would probably settle it"
-        if needed
-        else f"even {MOST_SEEDS:,} seeds would probably not settle it"
-    )
-    return Difference(*figures, "inconclusive", f"within seed noise; {advice}", needed)
+def one_seed(name: str, baseline: Scores, scores: Scores) -> Difference:
+    reason = "one seed gives no interval; use at least two"
+    if None in (*baseline, *scores):
+        reason = f"{divergences(baseline, scores)}, but {reason}"
+    return Difference(name, None, None, None, None, "inconclusive", reason)
+
+
+def differences(baseline: Scores, scores: Scores) -> NDArray:
+    """A diverged run loses to any other by an infinite margin, and two of them tie."""
+    pairs = itertools.zip_longest(scores, baseline)
+    losses = ([math.inf if score is None else score for score in pair] for pair in pairs)
+    return np.array([0.0 if own == other else own - other for own, other in losses])
+
+
+def only_one_trains(gaps: NDArray) -> bool:
+    """Whether one side diverged on every seed, and the other on none."""
+    return bool(np.isposinf(gaps).all() or np.isneginf(gaps).all())
+
+
+def arm_test(baseline: Scores, scores: Scores) -> Paired:
+    gaps = differences(baseline, scores)
+    if only_one_trains(gaps):
+        # Barnard's test: equal arms do this most often if each diverges half of the time.
+        return Paired("rank", 2 * 0.25 ** len(gaps), bool(gaps[0] > 0))
+    return rank_test(gaps) if None in (*baseline, *scores) else paired_test(gaps)
+
+
+def verdict(name: str, baseline: Scores, scores: Scores, test: Paired, family: int) -> Difference:
+    gaps = differences(baseline, scores)
+    word: Verdict = "worse" if test.higher else "better"
+    side = "higher" if test.higher else "lower"
+    p, needed = test.p, None
+    if test.test == "rank":
+        reason = divergences(baseline, scores)
+        if only_one_trains(gaps):
+            if p < ALPHA:
+                return Difference(name, None, None, None, p, word, reason)
+            # Never training is the worst outcome, also where the seeds are too few for a test.
+            reason += f"; {len(gaps)} seeds are too few for a p value, so add more to be sure"
+            return Difference(name, None, None, None, None, word, reason)
+        reason += f"; it wins on {sum(gaps < 0)} and loses on {sum(gaps > 0)} of {len(gaps)} seeds"
+    elif test.test == "sign":
+        reason = f"its test loss is {side} on all {len(gaps)} seeds, by very uneven amounts"
+        reason += ", so the difference is a median"
+        if p >= ALPHA:
+            reason += f"; among {family} arms, it takes more seeds to rule out chance"
+    elif p < ALPHA:
+        reason = f"its test loss is {side}, beyond seed noise"
+    elif not gaps.any():
+        reason = "both arms score the same on every seed"
+    else:
+        reason = "within seed noise"
+        if abs(np.sign(gaps).sum()) == len(gaps):
+            reason = f"its test loss is {side} on all {len(gaps)} seeds, too few to rule out chance"
+        if family > 1:
+            reason += f", allowing for {family} comparisons"
+        if needed := seeds_to_settle(gaps, family):
+            reason += f"; a fresh block of about {needed} seeds would probably settle it"
+        else:
+            reason += f"; even {MAX_SEEDS:,} seeds would probably not settle it"
+    word = word if p < ALPHA else "inconclusive"
+    return Difference(name, test.difference, test.low, test.high, p, word, reason, needed)
+
+
+def divergences(baseline: Scores, scores: Scores) -> str:
+    counts = [
+        f"{values.count(None)} of {len(values)} runs of {owner}"
+        for owner, values in (("this arm", scores), ("the baseline", baseline))
+        if None in values
+    ]
+    return f"{' and '.join(counts) or 'every run'} diverged"
+
+
+def unequal_training(baseline: Arm, arm: Arm) -> list[str]:
+    """A clause for the verdict, if one side saw clearly more text than the other."""
+    if any(set(side.values) == {None} for side in (baseline, arm)):
+        return []
+    own, other = arm.tokens, baseline.tokens
+    amounts = f"{own:,} tokens and the baseline on {other:,}"
+    if arm.train_bytes and baseline.train_bytes:
+        own, other = arm.train_bytes, baseline.train_bytes
+        amounts = f"about {own:,} bytes of text and the baseline on {other:,}"
+    unequal = max(own, other) > MAX_TRAINING_RATIO * min(own, other)
+    return [f"it trained on {amounts}"] if unequal else []

@@ -79,7 +79,7 @@ def describe_points(results: Sequence[Result], arms: Sequence[Candidate]) -> lis
 
 
 def rank_points(results: Sequence[Result], unit: Unit) -> list[Point]:
-    """Best first. A diverged seed rules its point out."""
+    """Best first. Points with a diverged seed have no loss, and come last."""
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.arm, repr(sorted(result.point.items()))].append(result)
@@ -92,7 +92,9 @@ def rank_points(results: Sequence[Result], unit: Unit) -> list[Point]:
         spread = statistics.stdev(values) if whole and len(rows) > 1 else None
         diverged = sum(row.status == "diverged" for row in rows)
         points.append(Point(rows[0].arm, rows[0].point, len(rows), diverged, mean, spread))
-    return sorted(points, key=lambda p: math.inf if p.valid_loss is None else p.valid_loss)
+    return sorted(
+        points, key=lambda p: (p.diverged, math.inf if p.valid_loss is None else p.valid_loss)
+    )
 
 
 def as_csv(study: Study) -> str:
@@ -111,6 +113,7 @@ def as_csv(study: Study) -> str:
 
 def write_study(study: Study, design: Design, source: Any) -> None:
     path = Path(study.path)
+    path.mkdir(exist_ok=True)
     # The user's own file may be the one in this directory.
     if not (
         isinstance(source, str | Path) and Path(source).resolve() == (path / "study.toml").resolve()

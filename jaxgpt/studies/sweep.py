@@ -1,22 +1,22 @@
 """Every arm × point × seed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxgpt.config import Settings
+from jaxgpt.config import Settings, flatten
+from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import PLACEMENT
-from jaxgpt.runs.files import fresh_directory
 from jaxgpt.studies.design import Candidate, candidates, check_count, read_design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
+from jaxgpt.studies.location import Source, claim, locate
+from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.plan import extend_plan, run_bytes
 from jaxgpt.studies.results import Phase, Result, Study
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
 from jaxgpt.training import hosts
 from jaxgpt.training.memory import check_fits
-
-Source = str | Path | Settings | None
 
 
 class Preview(NamedTuple):
@@ -31,16 +31,6 @@ class Preview(NamedTuple):
     """Confirmation runs, whose settings the tuning decides."""
 
 
-def locate(study: Source, out: str | Path | None, create: bool = True) -> Path:
-    """A study file has one place of its own, so that repeating the command goes on with it."""
-    if out:
-        return Path(out)
-    if isinstance(study, str | Path):
-        return Path("studies") / Path(study).stem
-    hosts.need_out()
-    return fresh_directory(Path("studies"), "study") if create else Path("studies")
-
-
 def all_jobs(
     maker: JobMaker, phase: Phase, arms: Sequence[Candidate], seeds: list[int]
 ) -> list[Job]:
@@ -48,7 +38,27 @@ def all_jobs(
     check_count(sum(len(arm.points) for arm in arms) * len(seeds))
     jobs = [job for arm in arms for job in maker.jobs(phase, arm, arm.points, seeds)]
     check_fits(max(map(run_bytes, {job.structure: job for job in jobs}.values())))
+    check_distinct(jobs)
     return jobs
+
+
+def check_distinct(jobs: Sequence[Job]) -> None:
+    """Jobs that compute the same are one run, whose time would be reported for all of them."""
+    first: dict[str, Job] = {}
+    for job in jobs:
+        if (twin := first.setdefault(job.run, job)).config != job.config:
+            own, other = flatten(job.config), flatten(twin.config)
+            idle = [k for k in own if k.startswith(("sample.", *PLACEMENT)) and own[k] != other[k]]
+            if idle:
+                raise UserError(
+                    f"some runs differ only in {', '.join(idle)}, which a study does not measure; "
+                    "give it one value, and compare such settings with train"
+                )
+
+
+def same_validation_text(jobs: Iterable[Job]) -> bool:
+    datasets = {job.dataset for job in jobs}
+    return len(datasets) == 1 or len({text_digest(d, d.valid) for d in datasets}) == 1
 
 
 def preview(path: Path, jobs: Sequence[Job]) -> Preview:
@@ -69,16 +79,14 @@ def preview(path: Path, jobs: Sequence[Job]) -> Preview:
     return Preview(runs, len(waiting), len(cohorts), len({cohort.program() for cohort in cohorts}))
 
 
-def caveats(results: Sequence[Result]) -> list[str]:
+def common_notes(results: Sequence[Result], directory: Path, folder: Path) -> list[str]:
     notes = []
     if diverged := sum(result.status == "diverged" for result in results):
+        notes.append(f"{diverged} of {len(results)} runs diverged, and count as the worst.")
+    if folder != directory:
         notes.append(
-            f"{diverged} of {len(results)} runs diverged; a diverged seed rules its point out."
-        )
-    if idle := [key for key in results[0].point if key.startswith(("sample.", *PLACEMENT))]:
-        notes.append(
-            f"Runs that differ only in {', '.join(idle)} are one run, with one time; to time "
-            "such settings, use train."
+            f"The study directory already held other results, so these are in its folder "
+            f"{folder.name}."
         )
     return notes
 
@@ -86,29 +94,28 @@ def caveats(results: Sequence[Result]) -> list[str]:
 def preview_sweep(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
     """The runs and compilations of `sweep`, with nothing trained or written."""
     plan = read_design(study, design)
-    jobs = all_jobs(JobMaker(), "sweep", candidates(plan), plan.seed_list(1))
-    return preview(locate(study, out, create=False), jobs)
+    arms = candidates(plan)
+    jobs = all_jobs(JobMaker(), "sweep", arms, plan.seed_list(1))
+    return preview(locate(study, out, arms, create=False), jobs)
 
 
 def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
     design = read_design(study, more)
     arms = candidates(design)
     jobs = all_jobs(JobMaker(), "sweep", arms, design.seed_list(1))
-    directory = StudyDirectory(locate(study, out), quiet)
+    directory = StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():
+        folder = claim(directory.path, study, "sweep", design)
         results = describe_points(directory.results(jobs), arms)
-        unit, notes = unit_of(jobs), caveats(results)
-        directory.looked_before(results)
-        datasets = {job.dataset for job in jobs}
-        if not all(dataset.valid.targets for dataset in datasets):
+        unit, notes = unit_of(jobs), common_notes(results, directory.path, folder)
+        record_look(directory.path, results)
+        if not all(job.dataset.valid.targets for job in jobs):
             notes.append("The validation split is empty, so there is no validation loss.")
-        if len(datasets) > 1 and len({text_digest(d, d.valid) for d in datasets}) > 1:
-            notes.append(
-                "These runs are scored on different validation text, so rank them with care."
-            )
+        if not (comparable := same_validation_text(jobs)):
+            notes.append("These runs are scored on different validation text, so none is best.")
         points = rank_points(results, unit)
         found = Study(
-            str(directory.path),
+            str(folder),
             unit,
             varied_keys(arms),
             results,
@@ -117,6 +124,7 @@ def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings
             notes,
             len(results),
             directory.trained,
+            comparable,
         )
         if hosts.is_leader():
             write_study(found, design, study)

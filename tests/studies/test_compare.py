@@ -56,7 +56,7 @@ def test_an_edge_extends_every_arm_equally_a_bounded_number_of_times(compare):
     assert [arm.tuning_runs for arm in study.comparison.arms] == [10, 10]
     assert study.comparison.arms[1].point["optim.lr"] == 1e-3
     assert any("every arm got 2 more points" in note for note in study.notes)
-    assert any("still on the edge (optim.lr of edge)" in note for note in study.notes)
+    assert "best optim.lr of this arm is on the edge" in study.comparison.differences[0].reason
 
 
 def test_sizes_are_never_extended(compare):
@@ -64,18 +64,62 @@ def test_sizes_are_never_extended(compare):
     assert {r.point["train.steps"] for r in study.results} == {5, 40}
 
 
-def test_diverged_confirmation_runs_make_it_inconclusive(compare):
+def test_a_wide_grid_is_extended_by_a_factor_of_ten_at_most(compare):
+    study = compare(arms={"a": {}, "b": {}}, grid={"optim.lr": [1e-6, 1e-2]}, extensions=1)
+    assert {r.point["optim.lr"] for r in study.results} == {1e-6, 1e-2, 0.1}
+
+
+def test_an_arm_that_diverges_is_worse(compare):
     study = compare(arms={"calm": {}, "wild": {"optim.lr": 1e30}})
     [difference] = study.comparison.differences
-    assert (difference.verdict, difference.p) == ("inconclusive", None)
-    assert "4 of 4 confirmation runs" in difference.reason
+    assert (difference.verdict, difference.p < 0.05) == ("worse", True)
+    assert "4 of 4 runs of this arm diverged" in difference.reason
+    assert "trained on" not in difference.reason
 
 
-def test_an_arm_with_no_finite_point_is_inconclusive(compare):
+def test_an_arm_with_no_finite_point_is_still_confirmed(compare):
     arms = {"calm": {}, "wild": {"grid": {"optim.lr": [1e30, 1e31]}}}
     study = compare(arms=arms, grid={"optim.lr": [0.003, 0.01]})
-    assert "every tuning point" in study.comparison.differences[0].reason
+    [difference] = study.comparison.differences
+    assert (difference.verdict, study.comparison.arms[1].values) == ("worse", [None] * 4)
+    assert "every tuning point" in difference.reason
     assert jaxgpt.report("study").is_file()
+
+
+def test_a_verdict_says_when_an_arm_trained_on_more(compare):
+    study = compare(arms={"short": {}, "long": {"train.steps": 80}, "slow": {"optim.lr": 1e-4}})
+    short, long, _ = study.comparison.arms
+    unequal, equal = (difference.reason for difference in study.comparison.differences)
+    assert f"trained on {long.tokens:,} tokens and the baseline on {short.tokens:,}" in unequal
+    assert "trained on" not in equal
+
+
+@pytest.mark.parametrize(("mode", "unequal"), [("lines", False), ("stream", True)])
+def test_training_under_other_tokenizers_is_measured_in_bytes(compare, mode, unequal):
+    """A step takes whole lines, or a fixed number of tokens of a stream."""
+    arms = {"char": {}, "bpe": {"data.tokenizer": "bpe", "data.vocab_size": 400}}
+    [difference] = compare(arms=arms, set={"data.mode": mode}, seeds=2).comparison.differences
+    assert ("trained on" in difference.reason) == ("bytes" in difference.reason) == unequal
+
+
+@pytest.mark.parametrize("grid", [{}, {"optim.b1": [0.8, 0.9]}])
+def test_extract_gives_a_confirmation_run_of_the_best_arm(compare, grid):
+    arms = {"wild": {"optim.lr": 1e30}, "slow": {"optim.lr": 1e-4}, "good": {}}
+    compare(arms=arms, grid=grid, extensions=0)
+    config = jaxgpt.extract("study", out="best").config
+    assert (config.optim.lr, config.seed) == (0.01, 0)
+
+
+def test_extract_does_not_choose_a_diverged_run(compare):
+    compare(arms={"a": {"optim.lr": 1e30}, "b": {"optim.lr": 1e31}})
+    with pytest.raises(UserError, match="diverged"):
+        jaxgpt.extract("study", out="best")
+
+
+def test_changing_the_baseline_after_a_look_is_exploratory(compare):
+    assert not compare(arms=GOOD_AND_SLOW).comparison.exploratory
+    assert compare(arms=dict(reversed(GOOD_AND_SLOW.items()))).comparison.exploratory
+    assert not compare(arms=GOOD_AND_SLOW).comparison.exploratory
 
 
 def test_adding_seeds_after_a_look_is_exploratory(compare):
@@ -111,6 +155,8 @@ def test_other_tokenizers_are_compared_in_bits_per_byte(compare):
         ({"arms": {"a": {}, "b": {"data.mode": "stream"}}}, "different test text"),
         ({"arms": {"a": {}, "b": {"data.tokenizer": "word"}}}, "drops spaces"),
         ({"arms": {"a": {}, "b": {"grid": {"optim.lr": [0.1, 0.2]}}}}, "same number"),
+        ({"arms": GOOD_AND_SLOW, "grid": {"data.valid": [0.1, 0.2]}}, "different validation text"),
+        ({"arms": {"a": {}, "b": {"train.remat": True}}}, "differ only in train.remat"),
     ],
 )
 def test_what_cannot_be_compared_is_refused(compare, design, message):
@@ -132,3 +178,7 @@ def test_the_command(names, cli):
     assert "better" in text
     assert "seed noise, given this test set" in text
     assert "0 trained now" in text
+    size = jaxgpt.extract("studies/q", out="run").evaluate(split="test").tokens
+    assert outcome["test_tokens"] == jaxgpt.load_study("studies/q").comparison.test_tokens == size
+    assert f"{size:,} tokens" in text
+    assert f"{size:,} tokens" in Path(outcome["report"]).read_text()

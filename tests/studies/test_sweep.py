@@ -13,6 +13,7 @@ import pytest
 import jaxgpt
 from jaxgpt import UserError
 from jaxgpt.studies.cohort import CohortFolder
+from jaxgpt.studies.design import read_design
 from jaxgpt.training.loop import Trainer
 
 RATES = {"optim.lr": [0.003, 0.01]}
@@ -265,3 +266,32 @@ def test_a_mistake_is_named_before_anything_is_written(sweep, design, message):
     with pytest.raises(UserError, match=message):
         sweep(**design)
     assert not Path("study").exists()
+
+
+def test_arguments_merge_into_the_files_tables(names):
+    Path("q.toml").write_text(
+        '[set]\ndata.path = "names.txt"\ntrain.steps = 40\n'
+        "[grid]\noptim.lr = [0.1, 0.2]\noptim.b1 = [0.5]\noptim.clip = [1, 2]\n"
+        "[random]\noptim.b2 = {log = [0.9, 0.99]}\noptim.eps = {log = [1e-9, 1e-8]}\n"
+        "[arms.a]\n[arms.b]\nmodel.width = 8\ngrid = {optim.warmup = [1]}\n"
+    )
+    more = {
+        "set": {"train": {"steps": 20}, "optim.clip": 3},
+        "grid": {"optim.lr": [0.3]},
+        "random": {"optim.b2": {"linear": [0.1, 0.2]}},
+        "arms": {"c": {}, "b": {"model.heads": 2, "grid": {"optim.final_ratio": [0]}}},
+    }
+    design = read_design("q.toml", more)
+    assert design.set == {"data.path": str(names), "train.steps": 20, "optim.clip": 3}
+    assert design.grid == {"optim.lr": [0.3], "optim.b1": [0.5]}
+    assert design.random == {"optim.b2.linear": [0.1, 0.2], "optim.eps.log": [1e-9, 1e-8]}
+    assert list(design.arms) == ["a", "b", "c"]
+    grid = {"optim.warmup": [1], "optim.final_ratio": [0]}
+    assert design.arms["b"] == {"model.width": 8, "model.heads": 2, "grid": grid}
+
+
+def test_losses_on_different_validation_text_have_no_best(sweep):
+    assert sweep(grid={"data.valid": [0.05, 0.2]}).best is None
+    assert "no point is best" in jaxgpt.report("study").read_text()
+    with pytest.raises(UserError, match="no best run"):
+        jaxgpt.extract("study", out="best")
