@@ -15,6 +15,7 @@ import jaxgpt
 from jaxgpt.cli import corpus, exchange, hosts, inspection, reports, runs, server, studies
 from jaxgpt.cli.flags import Parser
 from jaxgpt.cli.output import printable
+from jaxgpt.data.downloads import asking_once
 from jaxgpt.errors import UserError
 
 COMMANDS = {
@@ -61,7 +62,8 @@ def main(arguments: Sequence[str]) -> int:
             divide_cpu()
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)
-        output = COMMANDS[args.command][1](args)
+        with asking_once():
+            output = COMMANDS[args.command][1](args)
         # msgspec writes a number that is not finite as null.
         print(msgspec.json.encode(output.fields).decode() if args.json else printable(output.text))
         if output.failure:

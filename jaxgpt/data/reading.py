@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxgpt.config import is_url
+from jaxgpt.data.downloads import download
 from jaxgpt.errors import UserError
 
 BUNDLED_NAMES = Path(__file__).with_name("names.txt")
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
+# A step trains on whole lines, and cannot be interrupted.
+MAX_LINE = 2**16
 # What stands between the documents of a corpus while it is read. No text file holds it.
 END = "\0"
 PASSAGE = 2**14
@@ -29,6 +32,19 @@ def tidy(text: str) -> str:
 def documents(text: str) -> list[str]:
     """The lines of a list, without blank ones and without the spaces round each."""
     return list(filter(None, map(str.strip, text.split("\n"))))
+
+
+def check_lines(text: str, source: str) -> None:
+    """Refuse a list with a line over the limit."""
+    start = 0
+    while len(text) - start > MAX_LINE:
+        if (newline := text.rfind("\n", start, start + MAX_LINE + 1)) < 0:
+            number = text.count("\n", 0, start) + 1
+            raise UserError(
+                f"line {number} of {source} is over the limit of {MAX_LINE:,} characters for an "
+                "item of a list; shorten it, or train on running text with --data.mode stream"
+            )
+        start = newline + 1
 
 
 def passages(blocks: Iterable[str]) -> Iterator[str]:
@@ -52,7 +68,7 @@ def read_text(source: str, encoding: str) -> str:
     if path.suffix.lower() in (".gz", ".parquet"):
         raise UserError(f"{source} is not plain text; tokenize it first with jaxgpt prepare")
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{source} is over 1 GiB; tokenize it first with jaxgpt prepare")
         text = path.read_bytes().decode(encoding)
     except OSError as error:
@@ -78,16 +94,3 @@ def not_text(source: str, encoding: str, evidence: str) -> UserError:
         f"{source} is binary or not {encoding} text ({evidence}); if it is text, name its "
         "encoding with --data.encoding, such as cp1252 or utf-16"
     )
-
-
-def download(url: str) -> Path:
-    """Fetch once into the user's cache folder."""
-    import platformdirs
-    import pooch
-
-    pooch.get_logger().setLevel("WARNING")
-    try:
-        folder = platformdirs.user_cache_path("jaxgpt") / "downloads"
-        return Path(pooch.retrieve(url, known_hash=None, path=folder))
-    except OSError as error:
-        raise UserError(f"cannot download {url}: {error}") from None

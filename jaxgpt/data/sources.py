@@ -11,7 +11,8 @@ from typing import NamedTuple, NoReturn, TextIO
 
 from jaxgpt.config import is_url
 from jaxgpt.data.corpus import MANIFEST
-from jaxgpt.data.reading import END, download, not_text, passages
+from jaxgpt.data.downloads import download
+from jaxgpt.data.reading import END, not_text, passages
 from jaxgpt.errors import UserError, require
 
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
