@@ -47,6 +47,7 @@ def parts(
     gpt2 = {"data.path": str(random_corpus(folder)), "data.tokenizer": "word", "data.test": 0}
     gpt2 |= {"data.valid": 0.01, "train.batch": 32, "train.accumulate": 1, "train.steps": 60}
     text = {"data.path": args.text.resolve(), "data.valid": 0.1, "data.test": 0}
+    text |= {"data.split": "end"}
     if args.rehearse:
         small = {"model.layers": 1, "model.width": 48, "model.heads": 2, "model.context": 16}
         small |= {"train.batch": 2, "train.steps": 3}

@@ -167,7 +167,7 @@ class Bench:
         return {f"{name}-x{times}": row for name, row in rows.items()}
 
     def rows(self) -> dict[str, Callable[[], Row]]:
-        tenth = flags(self.text | {"data.valid": 0.1, "data.test": 0})
+        tenth = flags(self.text | {"data.valid": 0.1, "data.test": 0, "data.split": "end"})
         arms = "[arms.relu]\n[arms.gelu]\nmodel.activation = 'gelu'"
         return {
             "step-microgpt": lambda: self.step("microgpt", self.names),

@@ -6,7 +6,7 @@ import jaxgpt
 from jaxgpt.cli.flags import add_settings, given_settings
 from jaxgpt.cli.output import Output, listing
 
-SETTINGS = ("tokenizer", "vocab_size", "valid", "test", "encoding")
+SETTINGS = ("tokenizer", "vocab_size", "valid", "test", "split", "encoding")
 
 
 def prepare_flags(parser: ArgumentParser) -> None:

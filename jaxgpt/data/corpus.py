@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import pickletools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from jaxgpt.errors import UserError
 
 log = logging.getLogger("jaxgpt")
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "prepared.json"
 VOCABULARY = "vocabulary.json"
 SPLITS = ("train", "valid", "test")
@@ -73,8 +74,10 @@ def read_manifest(folder: Path) -> Manifest | None:
         manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{path} is unreadable ({error}); prepare into a new folder") from None
-    if manifest.format != FORMAT:
+    if manifest.format not in (1, FORMAT):
         raise UserError(f"{folder} has format {manifest.format}, not {FORMAT}; upgrade jaxgpt")
+    if manifest.format == 1:  # It has no other way to split.
+        manifest.settings["split"] = "end"
     return manifest
 
 
@@ -83,7 +86,7 @@ def corpus_settings(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     manifest = read_manifest(folder)
     settled: dict[str, Any] = {"data.mode": "stream"}
     if manifest:
-        names = ("tokenizer", "vocab_size", "valid", "test")
+        names = ("tokenizer", "vocab_size", "valid", "test", "split")
         settled |= {f"data.{k}": v for k, v in manifest.settings.items() if k in names}
     for key, value in settled.items():
         if given.get(key, value) != value:
@@ -91,9 +94,11 @@ def corpus_settings(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
                 f"{folder} is already tokenized, with {key} {value!r} and not {given[key]!r}; "
                 "leave the setting out, or prepare the text again"
             )
-    if not manifest and given.keys() & {"data.valid", "data.test"}:
-        log.warning("data.valid and data.test have no effect on a folder that is already split.")
-    return settled
+    if manifest:
+        return settled
+    if given.keys() & {"data.valid", "data.test"} or given.get("data.split") == "content":
+        log.warning("%s is already split, so data.valid, test and split have no effect.", folder)
+    return settled | {"data.split": "end"}
 
 
 def open_corpus(data: Data, tokenizer: Tokenizer | None) -> tuple[Tokenizer, list[Stored]]:
@@ -124,7 +129,7 @@ def meaning(tokenizer: Tokenizer) -> Any:
     if "definition" not in description:
         return description
     model = json.loads(description["definition"])["model"]
-    return tokenizer.vocab_size, model["vocab"]
+    return tokenizer.vocab_size, tokenizer.boundary, model["vocab"]
 
 
 def open_prepared(folder: Path, manifest: Manifest) -> tuple[Tokenizer, list[Stored]]:
@@ -191,12 +196,25 @@ def nanogpt_tokenizer(data: Data, given: Tokenizer | None, ids: int) -> Tokenize
     return given or IdTokenizer(ids)
 
 
+def constants(pickled: bytes) -> Iterator[Any]:
+    """The numbers and strings of a pickle in order, also those that it repeats by reference."""
+    memo: dict[Any, Any] = {}
+    latest = None
+    for code, argument, _ in pickletools.genops(pickled):
+        if code.name == "MEMOIZE" or code.name.endswith("PUT"):
+            memo[len(memo) if argument is None else argument] = latest
+        elif code.name != "FRAME":
+            literal = argument if code.name.endswith(CONSTANTS) else None
+            latest = memo[argument] if code.name.endswith("GET") else literal
+            if latest is not None:
+                yield latest
+
+
 def listed_characters(path: Path) -> list[str]:
     """nanoGPT's table `itos`, from the constants spelt out in a pickle, which is never loaded."""
     table: dict[int, str] = {}
     try:
-        codes = pickletools.genops(path.read_bytes())
-        values = [value for code, value, _ in codes if code.name.endswith(CONSTANTS)]
+        values = list(constants(path.read_bytes()))
         start = values.index("itos") + 1
         for number, piece in zip(values[start::2], values[start + 1 :: 2], strict=False):
             if not isinstance(number, int) or not isinstance(piece, str) or len(piece) != 1:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from jaxgpt.config import Data
 from jaxgpt.data.corpus import SPLITS as SPLITS
 from jaxgpt.data.corpus import is_folder, open_corpus
 from jaxgpt.data.draws import scramble
-from jaxgpt.data.reading import documents, read_text, tidy
+from jaxgpt.data.marks import Marks
+from jaxgpt.data.reading import check_lines, documents, passages, read_text, tidy
+from jaxgpt.data.splits import content_spans, plain
 from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
 
@@ -67,14 +70,34 @@ def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
 
 
 def split_documents(lines: list[str], data: Data) -> list[list[str]]:
-    """By content, so that equal documents share a split."""
+    """In the order of SPLITS. By content, equal documents share a split."""
+    if data.split == "end":
+        test_start, valid_start = (
+            int(len(lines) * (1 - share)) for share in (data.valid + data.test, data.valid)
+        )
+        return [lines[:test_start], lines[valid_start:], lines[test_start:valid_start]]
     place = (fingerprints(lines) >> np.uint64(11)) / 2**53
     valid, test = place < data.valid, place >= 1 - data.test
     return [list(itertools.compress(lines, chosen)) for chosen in (~valid & ~test, valid, test)]
 
 
 def split_stream(text: str, data: Data) -> list[str]:
-    """The text runs train, test, validation. The parts are returned in the order of SPLITS."""
+    """In the order of SPLITS."""
+    if data.split == "end":
+        return split_at_end(text, data)
+    marks = Marks()
+    for block in passages([text]):
+        marks.add(plain(block))
+    if not (spans := content_spans(marks, data, held_out=sys.maxsize)):
+        return split_at_end(text, data)
+    parts: dict[str, list[str]] = {name: [] for name in SPLITS}
+    for name, part in spans.divide(passages([text])):
+        parts[name].append(part)
+    return ["".join(parts[name]) for name in SPLITS]
+
+
+def split_at_end(text: str, data: Data) -> list[str]:
+    """The text runs train, test, validation."""
 
     def cut(held_out: float) -> int:
         at = int(len(text) * (1 - held_out))
@@ -102,7 +125,10 @@ def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
 def read_content(data: Data, tokenizer: Tokenizer | None = None) -> str | list[str]:
     """The stream, or the documents of a list."""
     text = (tokenizer.tidy if tokenizer else tidy)(read_text(data.path, data.encoding))
-    return documents(text) if data.mode == "lines" else text
+    if data.mode == "stream":
+        return text
+    check_lines(text, data.path)
+    return documents(text)
 
 
 def load_split(data: Data, tokenizer: Tokenizer) -> Split:
@@ -140,7 +166,9 @@ def load_dataset(data: Data, tokenizer: Tokenizer | None = None) -> Dataset:
         text, parts = "\n".join(content), split_documents(content, data)
         known = np.sort(fingerprints(parts[0]))
     training = [parts[0]] if isinstance(parts[0], str) else parts[0]
-    tokenizer = tokenizer or fit_tokenizer(data, text, training)
+    # Text without spaces is cut within what the word tokenizer takes for one word.
+    covered = " ".join(map(str, parts)) if known is None and data.tokenizer == "word" else text
+    tokenizer = tokenizer or fit_tokenizer(data, covered, training)
     train, valid, test = (tokenize(part, tokenizer) for part in parts)
     if not train.targets:
         raise UserError(

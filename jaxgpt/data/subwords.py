@@ -32,14 +32,14 @@ class Passage(NamedTuple):
 
 
 class SubwordTokenizer(Tokenizer):
-    """A tokenizer.json, given as its text. The boundary is its end-of-text token."""
+    """A tokenizer.json, given as its text. By default the boundary is its end-of-text token."""
 
     kind = "subword"
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, boundary: int | None = None) -> None:
         library = require("tokenizers", "bpe")
         try:
-            self.engine = library.Tokenizer.from_str(out_of_reach(definition))
+            self.engine = library.Tokenizer.from_str(out_of_reach(definition, boundary))
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"not a tokenizer.json ({error}); check the file") from None
         self.definition = definition
@@ -52,7 +52,8 @@ class SubwordTokenizer(Tokenizer):
         if not ids:
             raise UserError("the tokenizer.json has no tokens; train it first")
         self.vocab_size = max(ids.values()) + 1
-        self.boundary = next((ids[name] for name in END_OF_TEXT if name in ids), None)
+        self.usual_boundary = next((ids[name] for name in END_OF_TEXT if name in ids), None)
+        self.boundary = self.usual_boundary if boundary is None else boundary
         self.byte_level = isinstance(self.engine.decoder, library.decoders.ByteLevel)
         [self.anchor] = self.encode_batch([ANCHOR])
 
@@ -107,7 +108,8 @@ class SubwordTokenizer(Tokenizer):
         return len(piece) if self.byte_level else super().count_bytes(token, before)
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": self.kind, "definition": self.definition}
+        own = {} if self.boundary == self.usual_boundary else {"boundary": self.boundary}
+        return {"kind": self.kind, "definition": self.definition, **own}
 
 
 class BpeTokenizer(SubwordTokenizer):
@@ -172,11 +174,11 @@ def bounded(parts: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield batch
 
 
-def out_of_reach(definition: str) -> str:
+def out_of_reach(definition: str, boundary: int | None) -> str:
     """A definition in which no text encodes as an end-of-text token."""
     content = json.loads(definition)
     for token in content.get("added_tokens", []):
-        token["special"] |= token["content"] in END_OF_TEXT
+        token["special"] |= token["content"] in END_OF_TEXT or token["id"] == boundary
     if content["model"].get("type") == "Unigram":  # It lists special tokens as the likeliest.
         special = {token["content"] for token in content["added_tokens"] if token["special"]}
         lowest = min(score for _, score in content["model"]["vocab"])

@@ -227,4 +227,5 @@ def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
         return IdTokenizer(description["vocab_size"])
     if kind in PIECE_TOKENIZERS:
         return PIECE_TOKENIZERS[kind](description["pieces"])
-    return {"bpe": BpeTokenizer, "subword": SubwordTokenizer}[kind](description["definition"])
+    subwords = {"bpe": BpeTokenizer, "subword": SubwordTokenizer}[kind]
+    return subwords(description["definition"], description.get("boundary"))

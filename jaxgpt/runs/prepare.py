@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 import logging
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +53,8 @@ def prepare(
     """Tokenize files, folders and URLs into `out`, for `train`. Repeating it changes nothing.
 
     `field` names the text in JSON Lines and Parquet. `held_out` bounds the characters of each
-    held-out split. `settings` are the `data` keys `vocab_size`, `valid`, `test` and `encoding`.
+    held-out split. `settings` are the `data` keys `vocab_size`, `valid`, `test`, `split` and
+    `encoding`. Without `split`, a folder that already exists keeps its own.
     """
     changes = anchor_paths({"data": {**settings, "tokenizer": tokenizer}}, Path.cwd())
     data = override(Config(), {"data.mode": "stream"} | changes).data
@@ -69,9 +70,10 @@ def prepare(
 
     with own(folder, MANIFEST, "prepared corpus"):
         earlier = corpus.read_manifest(folder)
+        if earlier and "split" not in settings and earlier.settings.get("split") == "end":
+            log.info("%s keeps its data.split, which is end.", folder)
+            data = msgspec.structs.replace(data, split="end")
         survey = Survey(shown(reader.read(), "reading"), data, held_out)
-        if not survey.length:
-            raise UserError("the sources hold no text; check the files, and --field")
         manifest = Manifest(
             corpus.FORMAT,
             settings=stored_settings(data, held_out),
@@ -85,13 +87,13 @@ def prepare(
                 log.info("Learning a vocabulary of up to %d tokens.", data.vocab_size)
             learned = fixed or survey.fit_tokenizer()
             text = unchanged(shown(reader.read(), "encoding", survey.length), survey)
-            write_corpus(folder, manifest, learned, survey.split(text))
+            write_corpus(folder, manifest, learned, survey.spans.divide(text))
     splits = {name: part.tokens for name, part in manifest.parts.items()}
     return Prepared(folder, sum(splits.values()), splits, manifest.documents, manifest.vocab_size)
 
 
 def stored_settings(data: Data, held_out: int) -> dict[str, Any]:
-    names = ["tokenizer", *["vocab_size"] * (data.tokenizer == "bpe"), "valid", "test"]
+    names = ["tokenizer", *["vocab_size"] * (data.tokenizer == "bpe"), "valid", "test", "split"]
     return {name: getattr(data, name) for name in names} | {"held_out": held_out}
 
 
@@ -140,12 +142,8 @@ def write_corpus(
     """The manifest comes first, to claim the folder, and again last, to complete it."""
     write_json(folder / MANIFEST, msgspec.to_builtins(manifest))
     partials = {name: folder / f".{name}.bin{PARTIAL}" for name in SPLITS}
-    parts = {name: Part() for name in SPLITS}
     try:
-        for partial in partials.values():
-            partial.write_bytes(b"")
-        for name, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
-            parts[name] = write_part(partials[name], tokenizer, (text for _, text in group))
+        parts = write_parts(partials, tokenizer, pieces)
         if parts["train"].tokens < 2:
             raise UserError(
                 f"the training part has {parts['train'].tokens} tokens and needs 2; give more "
@@ -162,6 +160,34 @@ def write_corpus(
     manifest.vocab_size, manifest.dtype = tokenizer.vocab_size, tokenizer.dtype.name
     manifest.vocabulary_sha256, manifest.parts = checksum(folder / VOCABULARY), parts
     write_json(folder / MANIFEST, msgspec.to_builtins(manifest))
+
+
+def write_parts(
+    paths: dict[str, Path], tokenizer: Tokenizer, pieces: Iterable[tuple[str, str]]
+) -> dict[str, Part]:
+    """A split is encoded as one text, so the held-out pieces wait until training's are done."""
+    with contextlib.ExitStack() as stack:
+        options: dict[str, Any] = {"encoding": "utf-8", "newline": "", "suffix": PARTIAL}
+        waiting = {
+            name: stack.enter_context(
+                tempfile.SpooledTemporaryFile(2**24, "w+", dir=str(paths[name].parent), **options)
+            )
+            for name in ("valid", "test")
+        }
+
+        def training() -> Iterator[str]:
+            for name, text in pieces:
+                if name in waiting:
+                    waiting[name].write(text)
+                else:
+                    yield text
+
+        parts = {"train": write_part(paths["train"], tokenizer, training())}
+        for name, file in waiting.items():
+            file.seek(0)
+            blocks = iter(functools.partial(file.read, 2**18), "")
+            parts[name] = write_part(paths[name], tokenizer, blocks)
+    return parts
 
 
 def write_part(path: Path, tokenizer: Tokenizer, texts: Iterable[str]) -> Part:

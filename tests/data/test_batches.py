@@ -94,7 +94,9 @@ def test_a_step_takes_exactly_a_batch_of_names_with_little_padding():
 @pytest.mark.parametrize("text", ["ab", "abcde", "abcdefghijklmnopqrstuvwxyz0123456789"])
 def test_windows_are_full_and_wrap_within_the_training_part(text):
     Path("text.txt").write_text(text + "!" * len(text))
-    config = jaxgpt.preset("tinygpt", data={"path": "text.txt", "valid": 0.5, "test": 0})
+    config = jaxgpt.preset(
+        "tinygpt", data={"path": "text.txt", "valid": 0.5, "test": 0, "split": "end"}
+    )
     dataset = jaxgpt.load_dataset(config.data)
     windows = {
         dataset.tokenizer.decode([inputs[0], *targets])

@@ -34,12 +34,13 @@ def all_large(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
-def test_nanogpt_characters_come_from_meta(protocol):
+@pytest.mark.parametrize("order", [1, -1])
+def test_nanogpt_characters_come_from_meta(protocol, order):
     characters = sorted(set(TEXT) | set(map(chr, range(0x400, 0x500))))
     ids = {character: index for index, character in enumerate(characters)}
     write_nanogpt([ids[character] for character in TEXT])
     meta = {"vocab_size": len(ids), "itos": dict(enumerate(characters)), "stoi": ids}
-    Path("nano/meta.pkl").write_bytes(pickle.dumps(meta, protocol))
+    Path("nano/meta.pkl").write_bytes(pickle.dumps(dict([*meta.items()][::order]), protocol))
     dataset = load_dataset(FOLDER)
     assert dataset.tokenizer.pieces == characters
     assert dataset.tokenizer.decode(dataset.valid.tokens) == TEXT[1000:]
@@ -86,6 +87,12 @@ def test_bare_ids_train_as_numbers(cli, caplog):
     assert scored["bits_per_byte"] is None and scored["tokens"] == 199
     assert math.isclose(scored["loss"], trained.json["valid_loss"])
     assert "cannot read '26'" in cli("sample", "run", "--prompt", "26").err
+
+
+@pytest.mark.parametrize("split", ["content", "end"])
+def test_no_split_conflicts_with_a_nanogpt_folder(split):
+    write_nanogpt([1, 2] * 600)
+    assert jaxgpt.configure("nano", {"data.split": split}).data.split == "end"
 
 
 def test_another_folder_points_to_prepare():

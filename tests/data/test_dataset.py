@@ -1,8 +1,5 @@
 """Reading and splitting."""
 
-import functools
-import http.server
-import threading
 from pathlib import Path
 
 import pytest
@@ -87,13 +84,15 @@ def test_a_line_is_split_by_its_content_alone(more, valid, test, random):
 @given(text=st.text("abé船 .\n"), valid=shares, test=shares)
 def test_a_stream_runs_train_test_validation(tokenizer, text, valid, test):
     text = "a b c d e " + text
-    dataset = load(text, mode="stream", tokenizer=tokenizer, valid=valid, test=test)
+    dataset = load(text, mode="stream", tokenizer=tokenizer, valid=valid, test=test, split="end")
     joined = [*dataset.train.tokens, *dataset.test.tokens, *dataset.valid.tokens]
     assert joined == list(dataset.tokenizer.encode(text))
 
 
 def test_the_last_tenth_is_held_out_as_nanogpt_does():
-    train, valid, test = texts(load("a" * 904 + "b" * 101, mode="stream", valid=0.1, test=0))
+    train, valid, test = texts(
+        load("a" * 904 + "b" * 101, mode="stream", valid=0.1, test=0, split="end")
+    )
     assert (train, valid, test) == ("a" * 904, "b" * 101, "")
 
 
@@ -104,20 +103,21 @@ def test_the_bundled_names():
     assert [count / sum(counts) for count in counts] == pytest.approx([0.9, 0.05, 0.05], abs=0.005)
 
 
-def test_a_url_is_fetched_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    digest = load(CLEAN).digest
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        site = f"http://127.0.0.1:{server.server_port}"
-        assert jaxgpt.load_dataset(Data(path=f"{site}/data.txt")).digest == digest
-        Path("data.txt").unlink()
-        assert jaxgpt.load_dataset(Data(path=f"{site}/data.txt")).digest == digest
-        with pytest.raises(jaxgpt.UserError, match=r"cannot download.*404"):
-            jaxgpt.load_dataset(Data(path=f"{site}/missing.txt"))
-        server.shutdown()
+def test_the_end_of_a_list_can_be_held_out():
+    lines = [f"day{n}" for n in range(20)]
+    parts = texts(load("\n".join(lines), split="end", valid=0.1, test=0.15))
+    assert [part.split() for part in parts] == [lines[:15], lines[18:], lines[15:18]]
+
+
+@pytest.mark.parametrize("ending", ["", "\nzoe\n"])
+def test_a_vast_line_of_a_list_is_refused_by_number(cli, ending):
+    names = "anna\r\n\r\n" * 20_000
+    assert load(names + "x" * 2**16 + ending).train.targets
+    Path("data.txt").write_bytes((names + "x" * (2**16 + 1) + ending).encode())
+    outcome = cli("train", "data.txt", "--stop-at", 0)
+    assert outcome.status == 1 and "line 40001 of" in outcome.err
+    assert "65,536" in outcome.err and "--data.mode stream" in outcome.err
+    assert jaxgpt.load_dataset(Data("data.txt", "stream")).train.targets
 
 
 @pytest.mark.parametrize(

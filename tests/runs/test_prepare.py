@@ -3,6 +3,8 @@ import gzip
 import itertools
 import json
 import os
+import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import jaxgpt
 from jaxgpt.config import Data
 from jaxgpt.data import reading, survey
 from jaxgpt.data.dataset import SPLITS, load_dataset
+from jaxgpt.data.subwords import BpeTokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.runs import prepare as module
 from jaxgpt.runs.prepare import prepare
@@ -58,15 +61,19 @@ def short_passages(monkeypatch):
 
 
 @pytest.mark.parametrize("tokenizer", ["bpe", "byte", "char"])
-def test_a_prepared_file_equals_the_file_read_whole(tokenizer):
+@pytest.mark.parametrize("split", ["content", "end"])
+def test_a_prepared_file_equals_the_file_read_whole(tokenizer, split):
     write("a.txt", "\ufeff" + TEXT.replace("\n", "\r\n").replace("é", "e\u0301"))
-    made = prepare("a.txt", "out", tokenizer=tokenizer, vocab_size=300)
-    mapped, whole = opened("out"), load_dataset(Data("a.txt", "stream", tokenizer, 300))
+    made = prepare("a.txt", "out", tokenizer=tokenizer, vocab_size=300, split=split)
+    mapped, whole = (
+        opened("out"),
+        load_dataset(Data("a.txt", "stream", tokenizer, 300, split=split)),
+    )
     assert mapped.tokenizer.describe() == whole.tokenizer.describe()
     for name in SPLITS:
         np.testing.assert_equal(tuple(getattr(mapped, name)), tuple(getattr(whole, name)))
         assert made.splits[name] == len(getattr(whole, name).tokens)
-    assert text_of("out") == TEXT
+    assert split == "content" or text_of("out") == TEXT
 
 
 def test_training_on_the_folder_equals_training_on_the_file(cli):
@@ -105,14 +112,14 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_records_are_documents(name):
-    made = prepare(write(name, FORMS[name]), "out", vocab_size=300)
+    made = prepare(write(name, FORMS[name]), "out", vocab_size=300, split="end")
     assert text_of("out") == "<|endoftext|>".join(DOCUMENTS)
     assert made.documents == len(DOCUMENTS)
 
 
 def test_field_and_encoding():
     write("a.jsonl", JSONL.replace('"text"', '"body"').encode("utf-16"))
-    prepare("a.jsonl", "out", tokenizer="char", field="body", encoding="utf-16")
+    prepare("a.jsonl", "out", tokenizer="char", field="body", encoding="utf-16", split="end")
     assert text_of("out") == "\n".join(DOCUMENTS)
 
 
@@ -122,14 +129,14 @@ def test_a_folder_is_read_in_order_without_hidden_or_prepared_files():
     write("in/c.txt.gz", gzip.compress(b"<c>"))
     write("in/a/empty.txt", "")
     for _ in range(2):
-        prepare([write("z.txt", "<first>"), "in"], "in/out", tokenizer="byte")
+        prepare([write("z.txt", "<first>"), "in"], "in/out", tokenizer="byte", split="end")
         assert text_of("in/out") == "<first>\n<a/y>\n<a/z.md>\n<b.txt>\n<c>"
 
 
 def test_held_out_parts_and_the_sample_are_bounded(monkeypatch):
     monkeypatch.setattr(survey, "SAMPLE_BYTES", 600)
     text = "cat " * 500 + "dog " * 500 + "zebra " * 100
-    made = prepare(write("a.txt", text), "out", valid=0.4, test=0.4, held_out=300)
+    made = prepare(write("a.txt", text), "out", valid=0.4, test=0.4, held_out=300, split="end")
     data = opened("out")
     for part in (data.valid, data.test):
         assert data.tokenizer.decode(part.tokens) == "zebra " * 50
@@ -137,6 +144,80 @@ def test_held_out_parts_and_the_sample_are_bounded(monkeypatch):
     assert made.splits["train"] < 1010
     kept = survey.Survey(reading.passages([text]), Data(tokenizer="bpe"), 300).sample
     assert 250 < sum(len(passage) for _, passage in kept) <= 600
+
+
+def prose(seed, words, letters="abcdefgh"):
+    draws = random.Random(seed)
+    return " ".join("".join(draws.choices(letters, k=5)) for _ in range(words))
+
+
+def records(name, texts):
+    return write(name, "\n".join(map(json.dumps, texts)))
+
+
+def split_texts(folder):
+    data = opened(folder)
+    return [data.tokenizer.decode(getattr(data, name).tokens) for name in SPLITS]
+
+
+@pytest.mark.parametrize("held_out", [1500, 10**6])
+def test_records_stay_whole_and_come_from_every_source(held_out):
+    first, second = ([f"{name}{prose(n, 8)}" for n in range(600)] for name in "AB")
+    sources = [records("a.jsonl", first), records("b.jsonl", second + first[::2])]
+    prepare(sources, "out", tokenizer="char", held_out=held_out)
+    train, valid, test = (text.splitlines() for text in split_texts("out"))
+    assert sorted(train + valid + test) == sorted(first + second + first[::2])
+    assert len({*train}) + len({*valid}) + len({*test}) == 1200
+    for part in (valid, test):
+        assert 0.25 < np.mean([record[0] == "A" for record in {*part}]) < 0.75
+        size = len("\n".join(part))
+        assert size <= held_out and size == pytest.approx(min(held_out, 3750), rel=0.12)
+
+
+def test_copies_that_a_split_has_no_room_for_are_not_trained_on():
+    texts = [prose(n, 8) for n in range(60)]
+    prepare(records("a.jsonl", texts * 20), "out", tokenizer="char", held_out=300)
+    train, valid, test = split_texts("out")
+    assert 0 < len(valid) <= 300 and 0 < len(test) <= 300
+    assert {*train.splitlines()} == {*texts} - {*valid.splitlines(), *test.splitlines()}
+
+
+def test_long_documents_are_cut_and_stay_apart():
+    alphabets = ["abcd", "efgh", "ijkl"]
+    sources = [write(f"{name}.txt", prose(0, 3000, name)) for name in alphabets]
+    prepare(sources, "out", tokenizer="char", valid=0.2, test=0.2)
+    for text in split_texts("out"):
+        assert ["".join(sorted({*line} - {" "})) for line in text.splitlines()] == alphabets
+
+
+def test_bpe_learns_from_the_training_part_alone():
+    write("a.txt", prose(0, 2000))
+    prepare("a.txt", "out", vocab_size=600, valid=0.3)
+    learned = BpeTokenizer.fit([split_texts("out")[0]], 600)
+    assert opened("out").tokenizer.describe() == learned.describe()
+
+
+@pytest.mark.parametrize("preset", ["gpt2", "nanogpt"])
+@pytest.mark.parametrize("split", ["content", "end"])
+def test_a_preset_takes_the_split_of_the_folder(cli, preset, split):
+    assert cli("prepare", write("a.txt", TEXT), "--out", "out", "--data.split", split).status == 0
+    assert jaxgpt.configure("out", preset=preset).data.split == split
+
+
+def test_a_folder_of_format_1_opens_and_its_command_repeats_and_repairs_it(cli):
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-1/corpus", "out")
+    before = contents("out")
+    assert text_of("out") == "\n".join(DOCUMENTS)
+    assert jaxgpt.configure("out").data.split == "end"
+    command = ("prepare", write("a.jsonl", JSONL), "--out", "out", "--data.tokenizer", "char")
+    result = cli(*command)
+    assert result.status == 0 and contents("out") == before
+    assert "split was 'end'" in cli(*command, "--data.split", "content").err
+    del before["prepared.json"]
+    for _ in range(2):
+        Path("out/valid.bin").unlink()
+        assert cli(*command).out == result.out
+        assert contents("out").items() >= before.items()
 
 
 BAD = {
