@@ -16,7 +16,8 @@ def read_tensors(path: Path) -> tuple[dict[str, NDArray], dict[str, str]]:
     library = require("safetensors", "models")
     try:
         with library.safe_open(path, "np") as file:
-            return file.get_tensors(), file.metadata() or {}
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (OSError, TypeError, AttributeError, library.SafetensorError) as error:
         raise UserError(f"cannot read {path} as safetensors ({error}); check the file") from None
 

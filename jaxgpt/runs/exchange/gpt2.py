@@ -42,6 +42,13 @@ SIZES = {
     "layers": "n_layer",
     "heads": "n_head",
 }
+# Other names for those. Where a config.json has both, transformers takes these.
+ALIASES = {
+    "max_position_embeddings": "n_positions",
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+}
 # Their names for each of ours; an export takes the first.
 ACTIVATIONS = {
     "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
@@ -73,6 +80,7 @@ EXPRESSIBLE = {
 
 def read_config(theirs: dict[str, Any]) -> Config:
     """Keys that a config.json leaves out have the values of GPT-2 124M."""
+    theirs = theirs | {key: theirs[alias] for alias, key in ALIASES.items() if alias in theirs}
     for key, value in FIXED.items():
         if (found := theirs.get(key, value)) != value:
             raise UserError(
@@ -90,6 +98,13 @@ def read_config(theirs: dict[str, Any]) -> Config:
     if isinstance(hidden := theirs.get("n_inner"), int):
         return override(config, {"model.mlp_ratio": hidden / config.model.width})
     return config
+
+
+def read_boundary(theirs: dict[str, Any], vocab_size: int) -> int | None:
+    """The first `eos_token_id` in the vocabulary. Small models often keep GPT-2's, which is not."""
+    given = theirs.get("eos_token_id")
+    ids = given if isinstance(given, list) else [given]
+    return next((n for n in ids if type(n) is int and 0 <= n < vocab_size), None)
 
 
 def read_params(arrays: dict[str, NDArray], model: Model, vocab_size: int) -> Params:

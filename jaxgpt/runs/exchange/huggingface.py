@@ -56,6 +56,9 @@ def read(source: str, out: Path) -> Run:
             "run code; save the model as safetensors"
         )
     tokenizer = folder_tokenizer(folder, source)
+    boundary = gpt2.read_boundary(theirs, tokenizer.vocab_size)
+    if isinstance(tokenizer, SubwordTokenizer) and boundary not in (None, tokenizer.boundary):
+        tokenizer = SubwordTokenizer(tokenizer.definition, boundary)
     if tokenizer.vocab_size > config.model.vocab_size:
         raise UserError(
             f"{source} has a tokenizer of {tokenizer.vocab_size} tokens and a model of "

@@ -101,8 +101,8 @@ def read(path: Path, out: Path, changes: dict[str, Any]) -> Run:
     fresh = init_optimizer(params, config.model, config.optim)
     optimizer = optax.tree.set(fresh, count=np.int32(export.steps), mu=mu, nu=nu)
     dataset = load_dataset(config.data, tokenizer)
-    if export.steps and dataset.valid.targets:
-        log.warning("TinyGPT trains on the whole text, so the validation loss will flatter it.")
+    if export.steps and (dataset.valid.targets or dataset.test.targets):
+        log.warning("TinyGPT trains on the whole text, so the parts that you hold out are not new.")
     facts: dict[str, Any] = {"data_hash": dataset.digest, "optimizer": optimizer}
     return store_run(out, config, tokenizer, params, progress, source=path.name, **facts)
 
@@ -114,7 +114,9 @@ def settle(base: Config, steps: int, changes: dict[str, Any]) -> Config:
             "TinyGPT's JSON holds no vocabulary; name its training text after it, and give "
             "--data.tokenizer word if its unit was the word"
         )
-    config = override(base, {"train.steps": max(steps, 1)} | changes)
+    # TinyGPT trains on the whole text, so no part of it is new to a trained model.
+    seen = {"data.valid": 0.0, "data.test": 0.0} if steps else {}
+    config = override(base, {"train.steps": max(steps, 1)} | seen | changes)
     for right, rule in (
         (config.model == base.model, "the model's settings come from the file; leave them out"),
         (config.data.tokenizer in PIECE_TOKENIZERS, "set data.tokenizer to char or word"),

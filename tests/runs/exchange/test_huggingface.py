@@ -1,10 +1,13 @@
+import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import chex
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
 from tokenizers import Tokenizer
 
 import jaxgpt
@@ -127,6 +130,48 @@ def test_a_model_that_would_compute_something_else_is_refused(make_run, changes,
     with pytest.raises(jaxgpt.UserError, match=message):
         jaxgpt.import_run("folder", "back")
     assert not Path("back").exists()
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_the_other_names_for_sizes_are_read_and_win(make_run, both):
+    run = make_run()
+    export(run)
+    theirs = json.loads(CONFIG.read_text())
+    for alias, key in {
+        "num_attention_heads": "n_head",
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_hidden_layers": "n_layer",
+    }.items():
+        theirs[alias] = theirs.pop(key)
+        theirs |= {key: 4} if both else {}
+    CONFIG.write_text(json.dumps(theirs))
+    assert jaxgpt.import_run("folder", "back").config.model == run.config.model
+
+
+@pytest.mark.parametrize(("given", "boundary"), [(7, 7), ([9, 7], 9), (50256, 0), (None, 0)])
+def test_the_end_of_text_token_is_the_configs(make_run, given, boundary):
+    export(make_run())
+    edit_config(eos_token_id=given)
+    jaxgpt.import_run("folder", "back")
+    assert jaxgpt.load("back").tokenizer.encode_documents(["owl"])[-1] == boundary
+    again = jaxgpt.export_run("back", "again", "huggingface")
+    assert json.loads((again / "config.json").read_text())["eos_token_id"] == boundary
+
+
+def test_an_older_safetensors_is_enough(make_run, monkeypatch):
+    export(make_run())
+    safe_open = safetensors.safe_open
+
+    @contextlib.contextmanager
+    def older(*arguments):
+        with safe_open(*arguments) as file:
+            yield SimpleNamespace(
+                keys=file.keys, get_tensor=file.get_tensor, metadata=file.metadata
+            )
+
+    monkeypatch.setattr(safetensors, "safe_open", older)
+    assert read_tensors(WEIGHTS)[0]
 
 
 def test_pickled_weights_are_not_read(make_run):

@@ -80,6 +80,7 @@ def test_given_the_same_windows_training_continues_as_in_the_source(source):
 def test_train_goes_on_from_an_import_as_if_unbroken(cli, source, width):
     def train(out, *more):
         flags = ["--preset", "tinygpt", "--model.width", width, "--sample.count", 0]
+        flags += ["--data.valid", 0, "--data.test", 0]
         assert cli("train", "text.txt", *flags, "--train.steps", 9, "--out", out, *more).status == 0
         return jaxgpt.load(out)
 
@@ -124,6 +125,13 @@ def test_a_damaged_matrix_is_refused(source, part, matrix, message):
     Path("bad.json").write_text(json.dumps(export))
     with pytest.raises(jaxgpt.UserError, match=message):
         jaxgpt.import_run("bad.json", "run", "text.txt")
+
+
+def test_text_that_the_model_has_seen_is_not_held_out(source, caplog):
+    run = jaxgpt.import_run("letter.json", "run", "text.txt")
+    assert run.evaluate().loss is None and run.evaluate(split="test").loss is None
+    assert jaxgpt.import_run("letter.json", "own", "text.txt", {"data.test": 0.1}).config.data.test
+    assert "not new" in caplog.text
 
 
 def test_the_vocabulary_is_of_the_untidied_text(source, caplog):
