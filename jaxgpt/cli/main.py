@@ -15,7 +15,8 @@ import jaxgpt
 from jaxgpt.cli import corpus, exchange, hosts, inspection, reports, runs, server, studies
 from jaxgpt.cli.flags import Parser
 from jaxgpt.cli.output import printable
-from jaxgpt.errors import UserError, exhaustion_explained
+from jaxgpt.data.downloads import asking_once
+from jaxgpt.errors import UserError
 
 COMMANDS = {
     name: command
@@ -61,7 +62,7 @@ def main(arguments: Sequence[str]) -> int:
             divide_cpu()
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)
-        with exhaustion_explained():
+        with asking_once():
             output = COMMANDS[args.command][1](args)
         # msgspec writes a number that is not finite as null.
         print(msgspec.json.encode(output.fields).decode() if args.json else printable(output.text))
