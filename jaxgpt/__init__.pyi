@@ -1,6 +1,8 @@
 from jaxgpt.accel.cache import enable_cache as enable_cache
 from jaxgpt.accel.hosts import connect as connect
 from jaxgpt.accel.setup import setup as setup
+from jaxgpt.api import compare as compare
+from jaxgpt.api import sweep as sweep
 from jaxgpt.config import Config as Config
 from jaxgpt.config import Model as Model
 from jaxgpt.config import Optim as Optim
@@ -12,6 +14,8 @@ from jaxgpt.data.dataset import load_dataset as load_dataset
 from jaxgpt.data.packing import Batch as Batch
 from jaxgpt.data.tokenizers import Tokenizer as Tokenizer
 from jaxgpt.errors import UserError as UserError
+from jaxgpt.exchange import export_run as export_run
+from jaxgpt.exchange import import_run as import_run
 from jaxgpt.model.attention import attention_spec as attention_spec
 from jaxgpt.model.attention import self_attention as self_attention
 from jaxgpt.model.gpt import gpt_apply as gpt_apply
@@ -38,11 +42,7 @@ from jaxgpt.plugins.register import register_mlp as register_mlp
 from jaxgpt.plugins.register import register_norm as register_norm
 from jaxgpt.plugins.register import register_optimizer as register_optimizer
 from jaxgpt.reports.report import report as report
-from jaxgpt.reports.studies import compare as compare
-from jaxgpt.reports.studies import sweep as sweep
 from jaxgpt.runs.configure import configure as configure
-from jaxgpt.runs.exchange import export_run as export_run
-from jaxgpt.runs.exchange import import_run as import_run
 from jaxgpt.runs.inspection import Inspection as Inspection
 from jaxgpt.runs.inspection import inspect as inspect
 from jaxgpt.runs.prepare import prepare as prepare

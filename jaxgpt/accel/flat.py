@@ -25,6 +25,10 @@ ELEMENTWISE = frozenset(
 )
 
 
+def has_structure(node: Any, tree: Any) -> bool:
+    return isinstance(node, dict) and tree == jax.tree.structure(node)
+
+
 class Flat:
     """Converts between trees like the parameters and vectors, if that is safe and worth it."""
 
@@ -43,13 +47,13 @@ class Flat:
         if not self.on:
             return vector
         parts = zip(jax.lax.split(vector, self.sizes), self.shapes, strict=True)
-        return self.tree.unflatten([part.reshape(shape.shape) for part, shape in parts])
+        return jax.tree.unflatten(self.tree, [part.reshape(shape.shape) for part, shape in parts])
 
     def around(self, run: Callable[[State], tuple[State, Any]], state: State) -> tuple[State, Any]:
         """Give `run` a state whose parameters and moments are vectors, and turn its result back."""
 
         def like_params(node: Any) -> bool:
-            return isinstance(node, dict) and jax.tree.structure(node) == self.tree
+            return has_structure(node, self.tree)
 
         def convert(function: Callable[[Any], Any], source: State) -> State:
             def leaf(template: Any, node: Any) -> Any:
@@ -84,7 +88,7 @@ def treats_all_alike(recipe: Recipe) -> bool:
     tree, roles = jax.tree.structure(shapes), jax.tree.map(lambda _: "hidden", shapes)
 
     def groups(nodes: Any) -> list[Any]:
-        return jax.tree.leaves(nodes, is_leaf=lambda node: jax.tree.structure(node) == tree)
+        return jax.tree.leaves(nodes, is_leaf=lambda node: has_structure(node, tree))
 
     def update(grads: Params, moments: Any, params: Params) -> Any:
         return optimizer_of(recipe, recipe.optim.lr, roles).update(grads, moments, params)
@@ -97,7 +101,7 @@ def treats_all_alike(recipe: Recipe) -> bool:
         for leaf in range(len(jax.tree.leaves(group)))
     ]
     try:
-        results = iter(follow(traced, terms, tree.num_leaves))
+        results = iter(follow(traced, terms, len(jax.tree.leaves(shapes))))
     except Uneven:
         return False
     for group in groups(outputs):

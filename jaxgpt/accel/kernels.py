@@ -63,7 +63,9 @@ def whole_rows(
 def is_softmax(rule: Callable[..., Array], heads: int, length: int, size: int) -> bool:
     """Whether a kernel may stand in for `rule`: judged by its values, since it may be edited."""
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, heads, length, size), np.float32)
-    q *= np.resize(np.float32([0.3, 3, 30]), (length, 1))  # Scores that would meet any cap.
+    q *= np.resize(
+        np.array([0.3, 3, 30], np.float32), (length, 1)
+    )  # Scores that would meet any cap.
     mask = np.tri(length, dtype=bool)[None, None]
     with jax.ensure_compile_time_eval():
         q, k, v = map(jnp.asarray, (q, k, v))

@@ -181,7 +181,7 @@ class Capacity(NamedTuple):
     workers_per_device: int
     cohort_work: int
     """The parameters × tokens of a step beyond which mapping over more runs gains nothing."""
-    most_members: int
+    max_members: int
 
     @classmethod
     def here(cls) -> "Capacity":

@@ -16,7 +16,7 @@ from jaxgpt.cli import corpus, exchange, hosts, inspection, reports, runs, serve
 from jaxgpt.cli.flags import Parser
 from jaxgpt.cli.output import printable
 from jaxgpt.data.downloads import asking_once
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, exhaustion_explained
 
 COMMANDS = {
     name: command
@@ -62,7 +62,7 @@ def main(arguments: Sequence[str]) -> int:
             divide_cpu()
         for plugin in args.plugin:
             jaxgpt.load_plugin(plugin)
-        with asking_once():
+        with asking_once(), exhaustion_explained():
             output = COMMANDS[args.command][1](args)
         # msgspec writes a number that is not finite as null.
         print(msgspec.json.encode(output.fields).decode() if args.json else printable(output.text))
@@ -82,7 +82,7 @@ def run() -> NoReturn:
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:  # Closed. Its number must not go to a file of the run.
             os.dup2(os.open(os.devnull, os.O_WRONLY), number)
-            setattr(sys, name, open(number, "w"))  # noqa: SIM115
+            setattr(sys, name, os.fdopen(number, "w"))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     log = logging.getLogger("jaxgpt")

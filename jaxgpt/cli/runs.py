@@ -77,7 +77,8 @@ def train(args: Namespace) -> Output:
         return Output(fields, text)
     cause = f"training diverged at step {progress.diverged_at} and the last finite state is kept"
     if progress.diverged_at == run.step and run.train_loss and progress.first_loss is not None:
-        cause = f"training diverged: its loss went from {progress.first_loss:.4g} to {run.train_loss:.4g}"
+        rise = f"{progress.first_loss:.4g} to {run.train_loss:,.6g}"
+        cause = f"training diverged: its loss rose from {rise}"
     failure = f"{cause}; lower optim.lr or set optim.clip, with a new --out"
     return Output(fields, text, failure)
 

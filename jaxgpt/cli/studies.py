@@ -71,6 +71,7 @@ def compare(args: Namespace) -> Output:
         return previewed(jaxgpt.preview_compare(args.study, args.out))
     study = jaxgpt.compare(args.study, args.out)
     found = study.comparison
+    assert found
     baseline, *others = found.arms
 
     def settings(arm: Any) -> str:

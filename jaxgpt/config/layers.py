@@ -46,7 +46,7 @@ def nested(config: Config) -> dict[str, Any]:
 
 def override(config: Config, settings: Settings | None = None, **more: Any) -> Config:
     """A checked copy of `config` with some keys changed."""
-    tree = {"options": {}} | nested(config)
+    tree: dict[str, Any] = {"options": {}} | nested(config)
     for key, value in (flatten(settings or {}) | flatten(more)).items():
         if key not in KEYS:
             raise unknown("setting", key, _related(key))

@@ -122,12 +122,15 @@ def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
     return Split(tokens, np.flatnonzero(tokens == tokenizer.boundary), size)
 
 
-def read_content(data: Data, tokenizer: Tokenizer | None = None) -> str | list[str]:
+def read_content(
+    data: Data, tokenizer: Tokenizer | None = None, any_lines: bool = True
+) -> str | list[str]:
     """The stream, or the documents of a list."""
     text = (tokenizer.tidy if tokenizer else tidy)(read_text(data.path, data.encoding))
     if data.mode == "stream":
         return text
-    check_lines(text, data.path)
+    if not any_lines:
+        check_lines(text, data.path)
     return documents(text)
 
 
@@ -153,12 +156,17 @@ def data_hash(content: str, tokenizer: Tokenizer) -> str:
     return digest.hexdigest()
 
 
-def load_dataset(data: Data, tokenizer: Tokenizer | None = None) -> Dataset:
-    """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made."""
+def load_dataset(
+    data: Data, tokenizer: Tokenizer | None = None, *, any_lines: bool = False
+) -> Dataset:
+    """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made.
+
+    `any_lines` lifts the limit on the length of a list's lines, for what was trained before it.
+    """
     if is_folder(data.path):
         return load_folder(data, tokenizer)
     tokenizer = tokenizer or fixed_tokenizer(data)
-    content = read_content(data, tokenizer)
+    content = read_content(data, tokenizer, any_lines)
     parts: Sequence[str | list[str]]
     if isinstance(content, str):
         text, parts, known = content, split_stream(content, data), None

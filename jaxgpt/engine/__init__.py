@@ -1,1 +1,1 @@
-"""The loop around the step: batches in, compiled stretches, evaluation. It touches no run's files."""
+"""The loop around the step: batches in, compiled stretches, evaluation. It writes no files."""

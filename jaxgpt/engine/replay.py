@@ -155,7 +155,9 @@ def computes_alike(
             return False
     # Trained weights reach values, such as a cap, that a few steps may not.
     scored = [i for i, m in enumerate(progress) if m.valid_loss and m.diverged_at is None]
-    now = trainer.valid_losses(trainer.layout.put_weights(kept))[scored] if scored else []
+    if not scored:
+        return True
+    now = trainer.valid_losses(trainer.layout.put_weights(kept))[scored]
     return agree(now, [progress[i].valid_loss or 0 for i in scored], SCORING)
 
 
@@ -186,7 +188,7 @@ def signer(model: Model, length: int) -> Evaluator:
 
 
 def predicts_alike(params: Params, model: Model, progress: Progress) -> bool:
-    """Whether the pinned `model` gives trained weights the meaning that they had. It needs no data."""
+    """Whether the pinned `model` gives trained weights the meaning that they had."""
     fingerprint, signature = progress.fingerprint, progress.signature
     if fingerprint is None or signature is None:
         return True

@@ -52,12 +52,12 @@ def stacked(config: Config, configs: Sequence[Config]) -> Recipe:
     if len(configs) == 1:
         return recipe
     own = [numbers_of(with_options(c).model) | numbers_of(c.optim) for c in configs]
-    numbers = {key: np.float32([member[key] for member in own]) for key in own[0]}
+    numbers = {key: np.array([member[key] for member in own], np.float32) for key in own[0]}
     return dataclasses.replace(
         recipe,
         model=with_numbers(recipe.model, numbers),
         optim=with_numbers(recipe.optim, numbers),
-        seed=np.uint32([member.seed for member in configs]),
+        seed=np.array([member.seed for member in configs], np.uint32),
         steps=np.full(len(configs), recipe.steps),
     )
 
@@ -89,21 +89,22 @@ class Trainer:
         self.recent = {name: np.empty((len(configs), 0)) for name in ("loss", "tokens")}
         self.state: State
         self.best: Params | None = None
-        self.bytes = self.needed_bytes()
+        self.check_memory()
 
-    def needed_bytes(self) -> int:
-        """A cheap bound, and if that comes near the limit, what the compiled step asks for."""
-        layout, members, feeder = self.layout, len(self.seeds), self.feeder
-        own = memory.needed_bytes(
-            self.config, feeder.rows // layout.devices, feeder.width, layout.devices
-        )
-        memory.check_fits(needed := layout.sharing_memory * members * own)
+    def check_memory(self) -> None:
+        """By a cheap bound, and if that comes near the limit, by asking the compiled step."""
+        layout, feeder = self.layout, self.feeder
+        rows, copies = feeder.rows // layout.devices, layout.sharing_memory * len(self.seeds)
+        needed = copies * memory.needed_bytes(self.config, rows, feeder.width, layout.devices)
+        memory.check_fits(needed)
         if memory.may_not_fit(needed):
-            state, feed = layout.placed(self.shapes()), self.feed(self.seeds, 0, 1)
-            step = memory.compiled_bytes(self.program.lower(state, feed, layout=layout))
-            best = 4 * members * self.parameters * self.keeps_best
-            memory.check_fits(needed := max(needed, layout.sharing_memory * (step + best)))
-        return needed
+            memory.check_fits(self.step_bytes())
+
+    def step_bytes(self) -> int:
+        state, feed = self.layout.placed(self.shapes()), self.feed(self.seeds, 0, 1)
+        step = memory.compiled_bytes(self.program.lower(state, feed, layout=self.layout))
+        best = 4 * len(self.seeds) * self.parameters * self.keeps_best
+        return self.layout.sharing_memory * (step + best)
 
     @property
     def program(self) -> Program:
@@ -138,7 +139,9 @@ class Trainer:
     def restore(self, arrays: dict[str, Any], progress: list[Progress], recent: Curves) -> None:
         """`recent` has the `loss` and `tokens` of the last MAX_WINDOW steps, or of more."""
         self.progress, self.recent = progress, {name: recent[name] for name in self.recent}
-        step = np.int32([member.step for member in progress]).reshape(self.recipe.seed.shape)
+        step = np.array([member.step for member in progress], np.int32).reshape(
+            self.recipe.seed.shape
+        )
         diverged = np.reshape([member.diverged_at is not None for member in progress], step.shape)
         state = State(arrays["params"], arrays["optimizer"], step, diverged, self.recipe)  # type: ignore[arg-type]
         self.state, self.best = self.layout.put_weights((state, arrays.get("best")))

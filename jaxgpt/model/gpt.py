@@ -139,8 +139,8 @@ def layer(p: Params, x: Array, view: View, model: Model, cache: Any) -> tuple[Ar
 def unstack(blocks: Params, model: Model) -> list[Params]:
     """Each layer's own parameters."""
     leaves, tree = jax.tree.flatten(blocks)
-    by_leaf = list(map(jnp.unstack, leaves))
-    return [tree.unflatten([own[depth] for own in by_leaf]) for depth in range(model.layers)]
+    parts = list(map(jnp.unstack, leaves))
+    return [jax.tree.unflatten(tree, [p[depth] for p in parts]) for depth in range(model.layers)]
 
 
 @numpy_rules

@@ -12,7 +12,8 @@ from jaxgpt.config import Model
 from jaxgpt.model.specs import Params, linear_spec
 from jaxgpt.parts import Part, Registry
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 Extras = dict[str, Array]
 """What a part gives beside its output: a term `loss`, scalars to log, and arrays to capture."""

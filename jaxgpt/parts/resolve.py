@@ -31,7 +31,7 @@ def pinned(model: Model, again: bool = False) -> Model:
 
 
 def resolved(config: Config) -> Config:
-    """The config with its options filled in and its plugins pinned: to compute with, not to store."""
+    """With its options filled in and its plugins pinned: to compute with, not to store."""
     model, optim, train = pinned(with_options(config).model), config.optim, config.train
 
     def pin(key: str, name: str) -> str:

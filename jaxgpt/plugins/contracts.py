@@ -20,7 +20,6 @@ from jaxgpt.training.loss import total_loss
 from jaxgpt.training.metrics import Step
 
 ROWS = 2
-RESERVED = ("step", "steps", "loss", "lr", "tokens", "extra_loss", "valid_loss", "valid_steps")
 
 
 class Breach(Exception):
@@ -47,6 +46,11 @@ def expect(value: Any, *shapes: tuple[int, ...], what: str = "") -> Any:
         wanted = " or ".join(map(str, shapes))
         raise Breach(f"returns {found}{what}; it must be a float array of shape {wanted}")
     return value
+
+
+def is_reserved(name: str) -> bool:
+    taken = ("step", "steps", "loss", "lr", "tokens", "extra_loss")
+    return name in taken or name.startswith("valid_")
 
 
 def filled(specs: Params, x: Array) -> Params:
@@ -89,14 +93,14 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> Any:
     for name, value in extras.items():
         if name == "loss":
             expect(value, (), x.shape[:2], what=" as its term of the loss")
-        elif not isinstance(value, Array) or name in RESERVED:
+        elif not isinstance(value, Array) or is_reserved(name):
             raise Breach(f"cannot log {name!r}; give a JAX array, under a name of its own")
     return y, extras, p
 
 
 def optimizer(trial: Trial, x: Array, model: Model) -> Any:
     optim, specs = Optim(), gpt_specs(model)
-    optim = with_numbers(optim, {key: x + 0 for key in numbers_of(optim)})
+    optim = with_numbers(optim, dict.fromkeys(numbers_of(optim), x + 0))
     built = trial(model, optim, roles=map_specs(lambda spec: spec.role, specs))
     if not isinstance(built, optax.GradientTransformation):
         raise Breach(f"returns {type(built).__name__}; it must be an optax optimizer")
@@ -115,7 +119,7 @@ def loss(trial: Trial, x: Array, model: Model) -> Any:
 
 
 def metric(trial: Trial, x: Array, model: Model) -> Any:
-    if trial.name in RESERVED:
+    if is_reserved(trial.name):
         raise Breach("has the name of a column that every run records; give it another")
     params, grads, updates = (filled(gpt_specs(model), x) for _ in range(3))
     ids = jnp.zeros((ROWS, model.context), jnp.int32)

@@ -16,9 +16,9 @@ from jaxgpt.runs.inspection import Inspection, label
 from jaxgpt.storage.files import write_whole, writing
 
 FORMATS = (".png", ".svg", ".pdf")
-MOST_LABELS = 48
+MAX_LABELS = 48
 LONGEST_LABEL = 14
-MOST_INCHES = 30
+MAX_INCHES = 30
 INK = "#2b6cb0"
 STYLE: dict[Any, Any] = {
     # Tokens are users' text, in which a dollar sign is no formula.
@@ -50,8 +50,8 @@ def save_attention(
 
 
 def draw(seen: Inspection, layers: Sequence[int], heads: Sequence[int]) -> Figure:
-    wanted = np.clip(0.13 * len(seen.tokens), 2, 0.13 * MOST_LABELS)
-    side = min(wanted, MOST_INCHES / max(len(layers), len(heads)))
+    wanted = np.clip(0.13 * len(seen.tokens), 2, 0.13 * MAX_LABELS)
+    side = min(wanted, MAX_INCHES / max(len(layers), len(heads)))
     heights = (2.2, side * len(layers) + 1)
     figure = Figure((max(side * len(heads) + 1.2, 7), sum(heights)), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
@@ -65,7 +65,7 @@ def draw(seen: Inspection, layers: Sequence[int], heads: Sequence[int]) -> Figur
 def draw_losses(axes: Axes, seen: Inspection) -> None:
     axes.bar(range(len(seen.tokens)), np.nan_to_num(seen.loss), color=INK)
     axes.set(title="Loss of each token", ylabel="nats", ylim=(0, None))
-    if len(seen.tokens) <= MOST_LABELS:
+    if len(seen.tokens) <= MAX_LABELS:
         name_columns(axes, seen.tokens)
 
 
@@ -80,7 +80,7 @@ def draw_heads(
     figure: SubFigure, seen: Inspection, layers: Sequence[int], heads: Sequence[int], side: float
 ) -> None:
     T = len(seen.tokens)
-    named = min(MOST_LABELS, side / 0.11) >= T
+    named = min(MAX_LABELS, side / 0.11) >= T
     grid = figure.subplots(len(layers), len(heads), squeeze=False)
     for (row, column), axes in np.ndenumerate(grid):
         weights = np.where(np.tri(T), seen.attention[layers[row], heads[column]], np.nan)

@@ -125,9 +125,9 @@ def picture(name: str, caption: str, axes: Axes) -> Picture:
 
 def as_pdf(picture: Picture) -> bytes:
     metadata = {"Creator": CREATOR, "CreationDate": None}
-    with warnings.catch_warnings(record=True) as heard:
+    with warnings.catch_warnings(record=True) as signals:
         warnings.filterwarnings("always", MISSING_LETTER)
         picture.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata=metadata)
-    if any(re.match(MISSING_LETTER, str(warning.message)) for warning in heard):
+    if any(re.match(MISSING_LETTER, str(warning.message)) for warning in signals):
         log.warning("The font of %s.pdf lacks some letters; use the SVG instead.", picture.name)
     return pdf.getvalue()

@@ -25,7 +25,7 @@ from jaxgpt.reports.labels import columns, number
 from jaxgpt.reports.scales import Scale, ceiling, padding
 from jaxgpt.studies.results import Point
 
-MOST_JOINED = 32
+MAX_JOINED = 32
 SHADES = 32  # From 50 up, matplotlib puts a bitmap in the colour bar.
 BEST: dict[str, Any] = {
     "marker": "o",
@@ -112,7 +112,7 @@ def draw_arm(
     front = sorted(lowest(points, key).values(), key=lambda point: scale.places[point.point[key]])
     # In a random search every point has a value of its own, and other settings vary with it.
     alone = all({**point.point, key: 0} == {**points[0].point, key: 0} for point in points)
-    if len(front) > MOST_JOINED or not (alone or len(front) < len(points)):
+    if len(front) > MAX_JOINED or not (alone or len(front) < len(points)):
         axes.plot(*place(points), linestyle="", markersize=3, alpha=0.65, mew=0, **line)
         return False
     if len(front) < len(points):

@@ -7,8 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgpt.config import Config, flatten, override, read_settings
+from jaxgpt.config import flatten
 from jaxgpt.errors import UserError
+from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.storage.files import read_json
 from jaxgpt.studies.results import Curves, block_means
 
@@ -76,10 +77,7 @@ def read_outcome(run: Path) -> Outcome:
 
 def read_run(path: Path, points: int) -> Record:
     """Curves longer than `points` become block means."""
-    stored = read_settings(path / CONFIG)
-    if stored.get("data.mode") == "stream":
-        stored.setdefault("data.split", "end")  # The only way, before that setting.
-    config = override(Config(), stored)
+    config = RunDirectory(path).config()
     file = path / "metrics.jsonl"
     try:
         metrics = read_metrics(file)

@@ -10,7 +10,7 @@ from jaxgpt.reports.labels import count, differing, duration, number, setting, s
 from jaxgpt.reports.page import Finding, Page, Section, Table
 from jaxgpt.reports.records import Record
 
-MOST_KEYS = 3
+MAX_KEYS = 3
 
 
 def runs_page(records: list[Record]) -> Page:
@@ -93,7 +93,7 @@ def short_path(record: Record, records: list[Record]) -> str:
 
 def telling_keys(rows: list[dict[str, Any]], keys: list[str]) -> list[str]:
     """All of `keys` if they are few, and otherwise enough of them to tell the rows apart."""
-    if len(keys) <= MOST_KEYS:
+    if len(keys) <= MAX_KEYS:
         return keys
 
     def distinct(chosen: list[str]) -> int:
@@ -145,7 +145,7 @@ def notes(records: list[Record]) -> list[str]:
 
 
 def results_table(records: list[Record], keys: list[str]) -> Table:
-    keys = keys if len(keys) <= MOST_KEYS else []
+    keys = keys if len(keys) <= MAX_KEYS else []
     rows = [
         [
             str(record.path),
@@ -171,7 +171,7 @@ def settings_tables(records: list[Record], keys: list[str]) -> list[Table]:
     shared = [[key, setting(v)] for key, v in records[0].settings.items() if key not in keys]
     caption = "The settings that all runs share." if len(records) > 1 else "The run's settings."
     tables = [Table(caption, ["setting", "value"], shared, 2)]
-    if len(keys) > MOST_KEYS:
+    if len(keys) > MAX_KEYS:
         header = ["setting", *(str(record.path) for record in records)]
         rows = [[key, *(setting(record.settings[key]) for record in records)] for key in keys]
         tables.insert(0, Table("The settings that differ.", header, rows, len(header)))

@@ -14,7 +14,7 @@ from jaxgpt.reports.study_tables import arm_tables, points_table, seeds_table
 from jaxgpt.reports.study_view import StudyView
 from jaxgpt.studies.results import Comparison, Result, Study, study_directory
 
-MOST_MAPS = 6
+MAX_MAPS = 6
 
 
 def study_page(study: Study) -> Page:
@@ -158,5 +158,5 @@ def maps(view: StudyView) -> list[Picture]:
             shading(view.study.points),
             view.study.unit,
         )
-        for index, name, pair in wanted[:MOST_MAPS]
+        for index, name, pair in wanted[:MAX_MAPS]
     ]

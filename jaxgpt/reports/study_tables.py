@@ -8,11 +8,11 @@ from jaxgpt.reports.study_view import StudyView
 from jaxgpt.studies.results import Arm, Comparison, Point, Study
 
 # With more, a column for each key would push the results off the page.
-MOST_KEY_LETTERS = 36
+MAX_KEY_LETTERS = 36
 
 
 def point_header(study: Study) -> list[str]:
-    return study.varied if len("".join(study.varied)) <= MOST_KEY_LETTERS else ["settings"]
+    return study.varied if len("".join(study.varied)) <= MAX_KEY_LETTERS else ["settings"]
 
 
 def point_cells(study: Study, point: dict[str, Any]) -> list[str]:

@@ -107,11 +107,13 @@ class RunDirectory:
         begun = is_marker(self.path / MANIFEST) and any(self.checkpoints.glob("[0-9]*"))
         return begun and "init" in self.manifest()
 
+    def began_in_format_1(self) -> bool:
+        whole = self.config_file.exists() and is_marker(self.path / MANIFEST)
+        return whole and began_in_format_1(self.manifest())
+
     def first_release_settings(self, config: Config) -> dict[str, Any]:
         """Of a run that format 1 began: what its command meant then, where `config` differs."""
-        if not self.config_file.exists() or not is_marker(self.path / MANIFEST):
-            return {}
-        if not began_in_format_1(self.manifest()):
+        if not self.began_in_format_1():
             return {}
         given, then = flatten(config), format_1_settings(self.config())
         return {key: value for key, value in then.items() if given[key] != value}

@@ -1,6 +1,7 @@
 """Starting from another run's model: what it hands down, and a recipe that does not wreck it."""
 
 import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,7 @@ def starting_point(
         return None, None, {}
     if source != init:
         own = RunDirectory(Path(source))
+        logging.getLogger("jaxgpt").info("This run is a fine-tune of %s.", own.manifest()["init"])
         return own.tokenizer(), None, {key: own.manifest()[key] for key in ("init", "init_hash")}
     parent = load(source)
     check_inherited(flatten(config), parent.config, source)

@@ -55,7 +55,8 @@ class MetricsFile:
     def append(self, stretch: Stretch, progress: list[Progress]) -> None:
         """Without the steps after a divergence."""
         columns = {name: values[0].tolist() for name, values in stretch.metrics.items()}
-        columns["tokens"] = [int(n) if n == n else None for n in columns["tokens"]]
+        if "tokens" in columns:  # A study of format 1 has none, or none for its first steps.
+            columns["tokens"] = [int(n) if n == n else None for n in columns["tokens"]]
         steps = range(stretch.first + 1, progress[0].step + 1)
         rows = zip(steps, *columns.values(), strict=False)
         lines = [dict(zip(("step", *columns), row, strict=True)) for row in rows]

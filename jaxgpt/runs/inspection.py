@@ -87,8 +87,8 @@ def look(params: Params, ids: Array, model: Model) -> tuple[Array, Array]:
     """[T] -> log probabilities [T, V] and attention weights [L, H, T, T]."""
     logits, activations = gpt_apply(params, ids, model, capture=True)
     # A plugin's block may have no attention, and so no heads.
-    none = np.zeros((model.layers, 0, len(ids), len(ids)), np.float32)
-    return jax.nn.log_softmax(logits), activations.get("attention", none)  # type: ignore[return-value]
+    none = jax.numpy.zeros((model.layers, 0, len(ids), len(ids)), np.float32)
+    return jax.nn.log_softmax(logits), activations.get("attention", none)
 
 
 def token_texts(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:

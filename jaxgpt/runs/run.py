@@ -83,7 +83,7 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """A dict for each step, with its `step`, `loss`, `lr`, `tokens` and all that was logged."""
+        """A dict for each step: `step`, `loss`, `lr`, `tokens` and all that was logged."""
         return MetricsFile(self.path).read()
 
     @functools.cached_property
@@ -134,7 +134,7 @@ class Run:
             raise UserError(
                 f"{self.path} was made elsewhere and has no data of its own; name a file to evaluate on"
             )
-        dataset = load_dataset(self.config.data, self.tokenizer)
+        dataset = load_dataset(self.config.data, self.tokenizer, any_lines=True)
         if dataset.digest != data_hash:
             raise UserError(
                 f"{self.config.data.path} has changed since this run was trained, so its splits "
@@ -155,9 +155,8 @@ def load(path: str | Path, step: int | None = None) -> Run:
     def kept(progress: list[Progress]) -> dict[str, Params]:
         return {"params" if progress[0].best_step is None else "best": gpt_shapes(model)}
 
-    found = Checkpoints(directory.checkpoints if step is None else directory.weights(step)).load(
-        kept
-    )
+    folder = directory.checkpoints if step is None else directory.weights(step)
+    found = Checkpoints(folder).load(kept)
     if found is None and step is not None:
         steps = sorted(int(own.name) for own in directory.weights(0).parent.glob("[0-9]*"))
         remedy = f"it has {str(steps)[1:-1]:.200}" if steps else "train with train.keep_every"

@@ -13,6 +13,7 @@ from jaxgpt.accel import hosts
 from jaxgpt.accel.placement import Layout
 from jaxgpt.config import Config, anchor_paths, override
 from jaxgpt.data.dataset import Dataset, load_dataset
+from jaxgpt.data.downloads import asking_once
 from jaxgpt.engine.leaks import check_for_leaks
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.errors import UserError, exhaustion_explained
@@ -33,6 +34,7 @@ from jaxgpt.storage.signals import Interrupted, deferred_signals
 log = logging.getLogger("jaxgpt")
 
 
+@asking_once()
 @exhaustion_explained()
 def train(
     config: Config | str | Path | None = None,
@@ -60,7 +62,8 @@ def train(
         config = override(config, kept)
     # All that can be wrong with the input shows here, before anything is written.
     tokenizer, params, origin = starting_point(config, init, out)
-    dataset = load_dataset(config.data, tokenizer)
+    old = bool(out) and RunDirectory(Path(out or "")).began_in_format_1()
+    dataset = load_dataset(config.data, tokenizer, any_lines=old)
     config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
     encode_prompt(config.sample.prompt, dataset.tokenizer, config)
     computed = resolved(config)

@@ -107,9 +107,10 @@ def write_uncached(
 
     def advance(window: Array, last: Array, i: Array) -> tuple[Array, Array]:
         if known is None:
-            at, window = -1, jnp.concatenate([window[:, 1:], last[:, None]], axis=1)
+            window = jnp.concatenate([window[:, 1:], last[:, None]], axis=1)
         else:
-            at, window = known + i, window.at[:, known + i].set(last)
+            window = window.at[:, known + i].set(last)
+        at = -1 if known is None else known + i
         return forward(params, window, view, model, readout=logits_at(at)).output, window
 
     return write(advance, window, request)[0]

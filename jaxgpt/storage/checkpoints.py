@@ -15,9 +15,9 @@ from jaxgpt.accel import hosts
 from jaxgpt.data.tokenfiles import checksum
 from jaxgpt.engine.progress import Progress
 from jaxgpt.errors import UserError
+from jaxgpt.storage.arrays import ORBAX, Store
 from jaxgpt.storage.files import PARTIAL, sync
 from jaxgpt.storage.migrations import named_moments
-from jaxgpt.storage.stores import ORBAX, Store
 
 log = logging.getLogger("jaxgpt")
 

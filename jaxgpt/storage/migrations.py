@@ -1,13 +1,17 @@
 """Reading what format 1 stored. Nothing here imports JAX."""
 
+import contextlib
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Config, Settings, override
+from jaxgpt.errors import UserError
+from jaxgpt.storage.arrays import read_arrays
 
 
 def format_1_settings(config: Config) -> dict[str, Any]:
@@ -28,6 +32,15 @@ def stored_config(settings: Settings) -> Config:
 
 def began_in_format_1(manifest: Mapping[str, Any]) -> bool:
     return manifest.get("began_in_format", manifest["format"]) == 1
+
+
+def checkpointed_curves(cohort: Path) -> dict[str, NDArray]:
+    """Format 1 kept an unfinished cohort's curves in its checkpoints."""
+    for path in sorted(cohort.glob("checkpoints/[0-9]*/arrays.npz"), reverse=True):
+        with contextlib.suppress(UserError):
+            found = read_arrays(path, lambda name: name.startswith("curves."))
+            return {name.removeprefix("curves."): array for name, array in found.items()}
+    return {}
 
 
 def named_moments(arrays: dict[str, NDArray], expected: dict[str, Any]) -> dict[str, NDArray]:

@@ -1,100 +1,172 @@
 """One cohort: training it, and the files that it leaves."""
 
-import io
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgpt.config import Config
 from jaxgpt.data.dataset import Dataset
+from jaxgpt.engine import replay
 from jaxgpt.engine.evaluation import Evaluator
-from jaxgpt.engine.trainer import Progress, Stretch, Trainer
+from jaxgpt.engine.leaks import check_for_leaks
+from jaxgpt.engine.progress import FIRST_STEPS, MAX_WINDOW, Curves, Progress, Stretch, weighable
+from jaxgpt.engine.trainer import Trainer, stacked
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.driver import train_and_save
-from jaxgpt.storage.checkpoints import Checkpoints, map_named, named
+from jaxgpt.runs.driver import Driver, Stale, verify
+from jaxgpt.storage.arrays import NUMPY, read_arrays, write_arrays
+from jaxgpt.storage.checkpoints import Checkpoints, Mismatch, map_named, named
 from jaxgpt.storage.files import read_json, write_whole
-from jaxgpt.storage.stores import NUMPY
+from jaxgpt.storage.migrations import checkpointed_curves
 from jaxgpt.studies.plan import Cohort
-from jaxgpt.studies.results import read_arrays
 
 
-def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    np.savez(buffer := io.BytesIO(), **arrays)
-    write_whole(path, buffer.getvalue())
+class CurvesFile:
+    """A cohort's history: [members, steps] for each metric, NaN where a member took no step."""
+
+    def __init__(self, folder: Path, size: int, steps: int, valid_steps: NDArray) -> None:
+        self.path, self.size = folder / "curves.npz", size
+        self.curves = read_arrays(self.path) if self.path.exists() else checkpointed_curves(folder)
+        self.curves |= {"steps": np.arange(1, steps + 1), "valid_steps": valid_steps}
+        for name, axis in {"loss": "steps", "tokens": "steps", "valid_loss": "valid_steps"}.items():
+            self.curve(name, axis)
+
+    def curve(self, name: str, axis: str) -> NDArray:
+        if name not in self.curves:
+            self.curves[name] = np.full((self.size, len(self.curves[axis])), np.nan, np.float32)
+        return self.curves[name]
+
+    def ends(self, step: int) -> tuple[Curves, Curves]:
+        def part(steps: slice) -> Curves:
+            return weighable({name: self.curves[name][:, steps] for name in ("loss", "tokens")})
+
+        return part(slice(min(step, FIRST_STEPS))), part(slice(max(step - MAX_WINDOW, 0), step))
+
+    def rewind(self, step: int) -> None:
+        """Later steps are written over."""
+
+    def append(self, stretch: Stretch, progress: list[Progress]) -> None:
+        reached = np.array([[member.step] for member in progress])
+        taken = np.arange(stretch.first, stretch.last)[None] < reached
+        for name, values in stretch.metrics.items():
+            own = np.where(taken, values, np.nan)
+            self.curve(name, "steps")[:, stretch.first : stretch.last] = own
+        index = np.searchsorted(self.curves["valid_steps"], stretch.last)
+        for name, values in stretch.evaluation.items():
+            self.curve(name, "valid_steps")[:, index] = np.where(taken[:, -1], values, np.nan)
+
+    def flush(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_arrays(self.path, self.curves)
 
 
 class CohortFolder:
-    """`progress.json` is written last, and marks the cohort as finished."""
+    """`progress.json` is written last, and marks the cohort as finished.
 
-    def __init__(self, study: Path, cohort: Cohort) -> None:
-        self.cohort = cohort
+    `resolved` is a config of the cohort's structure, with its plugins pinned.
+    """
+
+    def __init__(self, study: Path, cohort: Cohort, dataset: Dataset, resolved: Config) -> None:
+        self.cohort, self.dataset, self.resolved = cohort, dataset, resolved
         self.path = study / "cohorts" / cohort.name
+        self.checkpoints = Checkpoints(self.path / "checkpoints", NUMPY)
 
     @property
     def finished(self) -> bool:
         return (self.path / "progress.json").exists()
 
     def progress(self) -> list[Progress]:
-        return msgspec.convert(read_json(self.path / "progress.json"), list[Progress])
-
-    def curves(self) -> dict[str, NDArray]:
-        return read_arrays(self.path / "curves.npz")
+        progress = msgspec.convert(read_json(self.path / "progress.json"), list[Progress])
+        if progress[0].fingerprint is None:  # Format 1 knew neither a mean nor a finite divergence.
+            steps = self.resolved.train.steps
+            first, last = CurvesFile(self.path, len(progress), steps, np.empty(0)).ends(steps)
+            for index, member in enumerate(progress):
+                if member.diverged_at is None:
+                    member.first_loss = float(first["loss"][index, 0])
+                    member.summarise(last["loss"][index], last["tokens"][index], steps)
+        return progress
 
     def weights(self) -> Params:
         """The kept models, with a leading axis of members."""
-        stored = read_arrays(self.path / "weights.npz")
-        return map_named(lambda name, _: stored[name], gpt_shapes(self.cohort.config.model))
+        stored, shapes = read_arrays(self.path / "weights.npz"), gpt_shapes(self.resolved.model)
+        if {k: x.shape[1:] for k, x in stored.items()} != {
+            k: x.shape for k, x in named(shapes).items()
+        }:
+            raise Mismatch(f"{self.path} holds other parameters than the code now makes")
+        return map_named(lambda name, _: stored[name], shapes)
 
-    def test_losses(self, dataset: Dataset) -> list[float]:
+    def test_losses(self) -> list[float]:
         """Only a confirmation looks at the test split."""
-        return Evaluator(dataset.test, self.cohort.config.model)(self.weights()).tolist()
+        configs = self.cohort.configs(self.resolved)[: len(self.cohort.members)]
+        models = jax.tree.map(np.atleast_1d, stacked(configs[0], configs).model)
+        return Evaluator(self.dataset.test, self.resolved.model)(self.weights(), models).tolist()
 
-    def train(self, dataset: Dataset, signals: list[int], advance: Callable[[int], Any]) -> None:
-        """Train to the end, or until a signal is `signals`. `advance` is told of steps taken."""
-        size, count = self.cohort.size, len(self.cohort.members)
-        trainer = Trainer(self.cohort.configs(), dataset)
-        steps = trainer.config.train.steps
-        valid_steps = trainer.scheduled_evaluations()
-        lengths = {"loss": steps, "lr": steps, "valid_loss": len(valid_steps)}
-        curves = {name: np.full((size, n), np.nan, np.float32) for name, n in lengths.items()}
+    def driver(self, rehearsals: replay.Rehearsals) -> Driver:
+        trainer = Trainer(self.cohort.configs(self.resolved), self.dataset)
+        steps, valid_steps = trainer.config.train.steps, trainer.scheduled_evaluations()
+        history = CurvesFile(self.path, self.cohort.size, steps, valid_steps)
+        return Driver(trainer, self.checkpoints, history, rehearsals)
 
-        checkpoints = Checkpoints(self.path / "checkpoints", NUMPY)
-        if found := checkpoints.load(lambda at: trainer.snapshot_shapes(at) | {"curves": curves}):
-            curves = jax.tree.map(np.array, found[0]["curves"])
-            trainer.restore(*found)
-        else:
-            trainer.begin()
+    def is_current(self, code: str) -> bool:
+        """Whether it has no work yet, or only work of this very code."""
+        checkpoints = self.checkpoints.names()
+        if not self.finished and not checkpoints:
+            return True
+        try:
+            file = (self.path if self.finished else checkpoints[0]) / "progress.json"
+            [first, *_] = msgspec.json.decode(file.read_bytes(), type=list[Progress])
+        except (OSError, msgspec.MsgspecError):
+            return False
+        return replay.is_current(first.fingerprint, self.resolved, code)
+
+    def replays(self, rehearsals: replay.Rehearsals, write: bool) -> bool:
+        """Whether today's code computes the same as the other code that did its work."""
+        driver, count = self.driver(rehearsals), len(self.cohort.members)
+        trainer, steps = driver.trainer, self.resolved.train.steps
+        try:
+            if not self.finished:
+                driver.start(until=0)
+                return True
+            members = np.minimum(np.arange(self.cohort.size), count - 1) if trainer.cohort else 0
+            kept, progress = jax.tree.map(lambda x: x[members], self.weights()), self.progress()
+            verify(trainer, progress, kept, driver.history.ends(steps)[0]["loss"], rehearsals)
+        except (Stale, Mismatch):
+            return False
+        if write:  # So that the next command need not replay it.
+            for member, new in zip(
+                progress, replay.fingerprints(trainer, rehearsals), strict=False
+            ):
+                member.fingerprint = member.fingerprint or new
+            write_whole(self.path / "progress.json", msgspec.json.encode(progress))
+        return True
+
+    def train(
+        self, signals: list[int], advance: Callable[[int], object], rehearsals: replay.Rehearsals
+    ) -> None:
+        """Train to the end, or until there are `signals`. `advance` is told of steps taken."""
+        driver, count = self.driver(rehearsals), len(self.cohort.members)
+        trainer, steps = driver.trainer, self.resolved.train.steps
+        if self.resolved not in rehearsals:
+            check_for_leaks(trainer)
+            rehearsals[self.resolved] = np.empty(0)
+        driver.start(steps)
         advance(count * trainer.step)
 
-        def record(stretch: Stretch) -> None:
-            end = stretch.first + stretch.loss.shape[1]
-            curves["loss"][:, stretch.first : end] = stretch.loss
-            curves["lr"][:, stretch.first : end] = stretch.lr
-            if stretch.valid_loss is not None:
-                curves["valid_loss"][:, np.searchsorted(valid_steps, end)] = stretch.valid_loss
-            advance(count * (end - stretch.first))
+        def observe(stretch: Stretch) -> None:
+            advance(count * (stretch.last - stretch.first))
 
-        def save() -> None:
-            checkpoints.save(trainer.snapshot() | {"curves": curves}, trainer.progress)
-
-        train_and_save(trainer, steps, record, save, signals)
+        driver.run(steps, signals, observe)
         if trainer.alive and trainer.step < steps:
-            save()
+            driver.save()
             return
-        for index, member in enumerate(trainer.progress):
-            curves["loss"][index, member.step :] = np.nan
-            curves["valid_loss"][index, valid_steps > member.step] = np.nan
+        driver.history.flush()
         kept = jax.device_get(trainer.kept)
         weights = jax.tree.map(lambda x: x[:count] if trainer.cohort else x[None], kept)
-        self.path.mkdir(parents=True, exist_ok=True)
         write_arrays(self.path / "weights.npz", named(weights))
-        axes = {"steps": np.arange(1, steps + 1), "valid_steps": valid_steps}
-        write_arrays(self.path / "curves.npz", axes | {k: v[:count] for k, v in curves.items()})
         write_whole(self.path / "progress.json", msgspec.json.encode(trainer.progress[:count]))
-        shutil.rmtree(checkpoints.folder, ignore_errors=True)
+        shutil.rmtree(self.checkpoints.folder, ignore_errors=True)

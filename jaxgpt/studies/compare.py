@@ -20,8 +20,14 @@ from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Unit
 from jaxgpt.studies.statistics import judge, unequal_training
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
-from jaxgpt.studies.sweep import Preview, all_jobs, common_notes, preview, same_validation_text
-from jaxgpt.training import hosts
+from jaxgpt.studies.sweep import (
+    Preview,
+    all_jobs,
+    common_notes,
+    job_maker,
+    preview,
+    same_validation_text,
+)
 
 SEEDS = 10
 # Above every confirmation seed.
@@ -172,15 +178,15 @@ def preview_compare(study: Source = None, out: str | Path | None = None, **desig
     """The first runs and compilations of `compare`, with nothing trained or written."""
     plan = read_design(study, design)
     arms = candidates(plan)
-    jobs = first_jobs(plan, arms, JobMaker())
+    jobs = first_jobs(plan, arms, job_maker(study, out, plan, arms))
     later = len(arms) * len(plan.seed_list(SEEDS)) if jobs[0].phase == "tune" else 0
     return preview(locate(study, out, arms, create=False), jobs)._replace(later=later)
 
 
 def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
-    design, maker = read_design(study, more), JobMaker()
+    design = read_design(study, more)
     arms, seeds = candidates(design), design.seed_list(SEEDS)
-    jobs = first_jobs(design, arms, maker)
+    jobs = first_jobs(design, arms, maker := job_maker(study, out, design, arms))
     unit, directory = unit_of(jobs), StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():
         folder = claim(directory.path, study, "compare", design)

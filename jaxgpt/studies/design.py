@@ -10,13 +10,23 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from jaxgpt.config import KEYS, Config, Settings, anchor_paths, flatten, override, read_toml
+from jaxgpt.config import (
+    KEYS,
+    OPTIONS,
+    Config,
+    Settings,
+    anchor_paths,
+    flatten,
+    override,
+    read_toml,
+)
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError, unknown
+from jaxgpt.parts import TABLES
 from jaxgpt.runs.configure import configure
 
 MAX_RUNS = 100_000
-TABLES = {"set", "grid", "random"}
+SETTINGS = {"set", "grid", "random"}
 ARM_KEYS = ("preset", "grid", "random", "points")
 
 Count = Annotated[int, Meta(ge=1, le=MAX_RUNS)]
@@ -74,10 +84,10 @@ def merged(table: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
         return key.rpartition(".")[0] if name == "random" else key
 
     # An arm has its fixed settings at its top level.
-    named = set(more) | {setting(name, key) for name in TABLES for key in more.get(name, {})}
+    named = set(more) | {setting(name, key) for name in SETTINGS for key in more.get(name, {})}
     varied = {setting(name, key) for name in ("grid", "random") for key in more.get(name, {})}
     result = {key: value for key, value in table.items() if key not in varied} | more
-    for name in table.keys() & TABLES:
+    for name in table.keys() & SETTINGS:
         # What is varied overrides [set] anyway, whose data.path still chooses the preset.
         kept = {
             k: v for k, v in table[name].items() if name == "set" or setting(name, k) not in named
@@ -126,7 +136,7 @@ def anchored(table: Settings, folder: Path) -> dict[str, Any]:
         return settings(name, {k: v for k, v in table.items() if k not in ARM_KEYS}) | special
 
     result = {key: plain(value) for key, value in table.items()}
-    for key in result.keys() & TABLES:
+    for key in result.keys() & SETTINGS:
         result[key] = settings(key, result[key])
     if isinstance(result.get("points"), list):
         result["points"] = [settings("a point", point) for point in result["points"]]
@@ -194,6 +204,9 @@ def check_count(runs: int) -> None:
 
 
 def is_integer(key: str) -> bool:
+    if key.startswith(OPTIONS):
+        parts = (part for table in TABLES.values() for part in table.values())
+        return not any(isinstance(p.options.get(key.removeprefix(OPTIONS)), float) for p in parts)
     return msgspec.json.schema(KEYS[key]).get("type") != "number"
 
 

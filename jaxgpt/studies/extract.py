@@ -2,21 +2,27 @@
 
 import logging
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+from numpy.typing import NDArray
 
 from jaxgpt.data.dataset import load_dataset
-from jaxgpt.engine.trainer import Stretch
+from jaxgpt.engine.progress import Stretch
+from jaxgpt.engine.replay import code_hash
 from jaxgpt.errors import UserError
-from jaxgpt.runs.directory import RunDirectory, read_manifest
+from jaxgpt.parts import resolved
+from jaxgpt.runs.directory import read_manifest
+from jaxgpt.runs.history import MetricsFile
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
+from jaxgpt.storage.arrays import read_arrays
 from jaxgpt.studies.cohort import CohortFolder
-from jaxgpt.studies.directory import MARKER, StudyDirectory
+from jaxgpt.studies.directory import MARKER
 from jaxgpt.studies.location import TOP, read_sources
+from jaxgpt.studies.plan import read_plan
 from jaxgpt.studies.results import RESULTS, Arm, Comparison, load_study, study_directory
-from jaxgpt.training.loop import Stretch
 
 log = logging.getLogger("jaxgpt")
 
@@ -69,17 +75,23 @@ def extract(study: str | Path, run: str | None = None, *, out: str | Path) -> Ru
     path = study_directory(Path(study))
     read_manifest(path / MARKER, "study")
     run = run or best_run(Path(study))
-    plan = StudyDirectory(path).stored_plan()
+    plan = read_plan(path)
     places = {m.run: (cohort, i) for cohort in plan for i, m in enumerate(cohort.members)}
     if run not in places:
         raise UserError(f"{study} has no run {run!r}; take one from the run column of results.csv")
     cohort, index = places[run]
-    folder, config = CohortFolder(path, cohort), cohort.configs()[index]
-    if not folder.finished:
-        raise UserError(f"the run {run} has not finished; repeat the study's command first")
-    dataset = load_dataset(config.data)
+    config = cohort.configs()[index]
+    dataset = load_dataset(config.data, any_lines=True)
     if dataset.digest != cohort.data_hash:
         raise UserError(f"{config.data.path} has changed since the study trained on it; restore it")
+    folder = CohortFolder(path, cohort, dataset, resolved(config))
+    if not folder.finished:
+        raise UserError(f"the run {run} has not finished; repeat the study's command first")
+    if not folder.is_current(code_hash()) and not folder.replays({}, write=False):
+        raise UserError(
+            f"a plugin's or jaxgpt's code has changed what the run {run} computes; undo that, or "
+            "repeat the study's command"
+        )
     params, progress = jax.tree.map(lambda x: x[index], folder.weights()), folder.progress()[index]
     stored = store_run(
         out,
@@ -90,10 +102,18 @@ def extract(study: str | Path, run: str | None = None, *, out: str | Path) -> Ru
         data_hash=dataset.digest,
         known=dataset.known,
     )
-    curves, directory = folder.curves(), RunDirectory(stored.path)
-    ends = curves["valid_steps"].tolist() or [config.train.steps]
-    for i, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        loss, lr = (curves[name][index, None, first:end] for name in ("loss", "lr"))
-        valid = curves["valid_loss"][index, i : i + 1] if dataset.valid.targets else None
-        directory.append_metrics(Stretch(first, loss, lr, valid), progress.step)
+    history = MetricsFile(stored.path)
+    for stretch in stretches(read_arrays(folder.path / "curves.npz"), index):
+        history.append(stretch, [progress])
     return stored
+
+
+def stretches(curves: dict[str, NDArray], member: int) -> Iterator[Stretch]:
+    """One member's curves, from each evaluation to the next."""
+    steps, evaluated = len(curves.pop("steps")), curves.pop("valid_steps").tolist()
+    own = {name: values[member, None] for name, values in curves.items()}
+    ends = evaluated or [steps]
+    for i, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        metrics = {k: v[:, first:end] for k, v in own.items() if not k.startswith("valid_")}
+        evaluation = {k: v[:, i] for k, v in own.items() if k not in metrics and evaluated}
+        yield Stretch(first, metrics, evaluation)

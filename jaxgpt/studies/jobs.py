@@ -1,23 +1,24 @@
-"""The training runs that a study asks for, each named by all that decides its result."""
+"""The training runs that a study asks for, each named by its settings, its data and its seed."""
 
 import functools
 import hashlib
 import itertools
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from msgspec.structs import replace
 
-from jaxgpt.config import Config, flatten, override
+from jaxgpt.config import OPTIONS, Config, flatten, override
 from jaxgpt.data.dataset import Dataset, Split, load_dataset
+from jaxgpt.errors import UserError
 from jaxgpt.model.init import count_parameters
-from jaxgpt.plugins import plugin_digest, uses_plugins
+from jaxgpt.parts import declared_options, numbers_of, resolved, with_options
 from jaxgpt.runs.directory import essentials
-from jaxgpt.studies.design import Candidate, check_count
+from jaxgpt.storage.migrations import format_1_settings
+from jaxgpt.studies.design import Candidate, Design, check_count
 from jaxgpt.studies.results import Phase
-from jaxgpt.training.step import NUMBERS
 
 DEFAULTS = flatten(Config())
 
@@ -32,10 +33,21 @@ class Job(NamedTuple):
     config: Config
     dataset: Dataset
     parameters: int
+    resolved: Config
+    """Of some job with this structure: its plugins are pinned once for all of them."""
 
 
 def name_of(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def names_of(config: Config, data_hash: str) -> tuple[str, str]:
+    """The name of a config's structure, and that of its point, which takes in its numbers too."""
+    # Defaults are left out, so that a setting added in a later release renames nothing.
+    changed = {k: v for k, v in essentials(config).items() if v != DEFAULTS.get(k) and k != "seed"}
+    traced = numbers_of(config.model) | numbers_of(config.optim)
+    structure = name_of({k: v for k, v in changed.items() if k not in traced}, data_hash)
+    return structure, name_of(structure, {k: v for k, v in changed.items() if k in traced})
 
 
 def text_digest(dataset: Dataset, split: Split) -> str:
@@ -50,10 +62,12 @@ def text_digest(dataset: Dataset, split: Split) -> str:
 class JobMaker:
     """Reads each data set, and traces each plugin, once for the whole study."""
 
-    def __init__(self) -> None:
-        self.dataset = functools.cache(load_dataset)
-        self.parameters = functools.cache(count_parameters)
-        self.plugins: dict[str, str] = {}
+    def __init__(self, design: Design, format_1: bool) -> None:
+        """A study begun in `format_1` keeps what that did, unless its design says otherwise."""
+        self.design, self.format_1 = design, format_1
+        self.dataset = functools.cache(functools.partial(load_dataset, any_lines=format_1))
+        self.structures: dict[str, tuple[int, Config]] = {}
+        self.note = functools.cache(logging.getLogger("jaxgpt").info)
 
     def jobs(
         self, phase: Phase, arm: Candidate, points: Sequence[dict[str, Any]], seeds: Sequence[int]
@@ -61,31 +75,39 @@ class JobMaker:
         """An arm's `seed` is added to each of `seeds`."""
         check_count(len(points) * len(seeds))
         for point in points:
-            config = override(arm.config, point)
+            config = self.config(arm, point)
             dataset = self.dataset(config.data)
             config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
-            # Defaults are left out, so that a setting added in a later release renames nothing.
-            changed = {
-                k: v for k, v in essentials(config).items() if v != DEFAULTS[k] and k != "seed"
-            }
-            numbers = {name: changed.pop(f"optim.{name}", None) for name in NUMBERS}
-            structure = name_of(changed, dataset.digest)
-            if structure not in self.plugins:
-                if uses_plugins(config):
-                    jax.clear_caches()  # A plugin may read a global that has changed since.
-                self.plugins[structure] = plugin_digest(config)
-            structure = name_of(structure, self.plugins[structure])
-            name = name_of(structure, {k: v for k, v in numbers.items() if v is not None})
-            size = self.parameters(config.model)
+            structure, name = names_of(config, dataset.digest)
+            if structure not in self.structures:
+                computed = resolved(config)
+                self.structures[structure] = count_parameters(computed.model), computed
             for seed in seeds:
                 seeded = replace(config, seed=(config.seed + seed) % 2**32)
-                yield Job(
-                    f"{name}-{seeded.seed}",
-                    structure,
-                    phase,
-                    arm.name,
-                    point,
-                    seeded,
-                    dataset,
-                    size,
-                )
+                run, known = f"{name}-{seeded.seed}", self.structures[structure]
+                yield Job(run, structure, phase, arm.name, point, seeded, dataset, *known)
+
+    def config(self, arm: Candidate, point: dict[str, Any]) -> Config:
+        config = override(arm.config, point)
+        if config.train.keep_every:
+            raise UserError("a study keeps one model for each run; use train.keep_every in train")
+        if self.format_1:
+            given, now = {*self.design.set, *arm.own, *point}, flatten(config)
+            for key, value in format_1_settings(config).items():
+                if key not in given and now[key] != value:
+                    self.note(f"This study keeps the {key} that it began with: {value}.")
+                    config = override(config, {key: value})
+        # An option that the study sets for all arms is for those whose parts declare it.
+        declared = declared_options(config)
+        options = tuple(item for item in config.model.options if item[0] in declared)
+        return with_options(replace(config, model=replace(config.model, options=options)))
+
+
+def check_options(arms: Sequence[Candidate], jobs: Sequence[Job]) -> None:
+    """An option that no run takes would vary nothing, in silence."""
+    for arm in arms:
+        named = {key for keys in (flatten(arm.config), *arm.points) for key in keys}
+        for key in sorted(key for key in named if key.startswith(OPTIONS)):
+            concerned = (job for job in jobs if key not in arm.own or job.arm == arm.name)
+            if not any(key.removeprefix(OPTIONS) in job.config.options for job in concerned):
+                raise UserError(f"no part in use declares {key}; check its name, or name the part")

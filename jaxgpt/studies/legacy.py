@@ -8,7 +8,7 @@ import msgspec
 
 from jaxgpt.config import flatten, override, read_toml
 from jaxgpt.runs.directory import PLACEMENT
-from jaxgpt.runs.files import read_json
+from jaxgpt.storage.files import read_json
 from jaxgpt.studies.design import Candidate, Design
 from jaxgpt.studies.results import load_study
 

@@ -15,12 +15,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
-from jaxgpt.runs.files import fresh_directory, read_json, write_json
+from jaxgpt.storage.files import fresh_directory, read_json, write_json
 from jaxgpt.studies import legacy
 from jaxgpt.studies.design import Candidate, Design
 from jaxgpt.studies.results import RESULTS, SOURCES, study_directory
-from jaxgpt.training import hosts
 
 STUDIES = Path("studies")
 TOP = "."

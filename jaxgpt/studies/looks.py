@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from jaxgpt.runs.files import read_json, write_json
+from jaxgpt.accel import hosts
+from jaxgpt.storage.files import read_json, write_json
 from jaxgpt.studies.results import RESULTS, Result, load_study
-from jaxgpt.training import hosts
 
 LOOKS = "looks.json"
 

@@ -1,17 +1,25 @@
 """Which runs train together. Rounding depends on the cohort, so a plan is stored and kept."""
 
 import collections
+import itertools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
+import jax
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from jaxgpt.accel.memory import available_bytes, needed_bytes
 from jaxgpt.accel.placement import Capacity
-from jaxgpt.config import Config, Optim
+from jaxgpt.config import Config, Optim, flatten
 from jaxgpt.data.batches import row_width
-from jaxgpt.studies.jobs import Job, name_of
+from jaxgpt.data.dataset import Dataset
+from jaxgpt.parts import numbers_of, with_numbers
+from jaxgpt.storage.files import read_json
+from jaxgpt.storage.migrations import stored_config
+from jaxgpt.studies.jobs import Job, name_of, names_of
 
 # About the work, in parameters × tokens, that takes as long as compiling another cohort size.
 COMPILE_WORK = 4e9
@@ -19,8 +27,12 @@ COMPILE_WORK = 4e9
 
 class Member(Struct, frozen=True):
     run: str
+    """Its name in the results: that of its job, unless other code has already trained that."""
     seed: int
     optim: Optim
+    job: str = ""
+    numbers: dict[str, float] = {}
+    """Those of the model."""
 
 
 class Cohort(Struct, frozen=True):
@@ -31,23 +43,57 @@ class Cohort(Struct, frozen=True):
     members: list[Member]
     size: int
     """The last member is repeated up to this size, so that cohorts share a compiled program."""
+    stale: bool = False
+    """Whether other code trained it, when it was last asked for."""
 
-    def configs(self) -> list[Config]:
-        filled = self.members + self.members[-1:] * (self.size - len(self.members))
-        return [replace(self.config, seed=member.seed, optim=member.optim) for member in filled]
+    def configs(self, base: Config | None = None) -> list[Config]:
+        """Each member's seed and numbers, in the cohort's config or a `base` of its structure."""
+        base, filled = base or self.config, self.members + self.members[-1:] * self.size
+        return [
+            replace(
+                base,
+                seed=member.seed,
+                model=with_numbers(base.model, member.numbers),
+                optim=replace(member.optim, name=base.optim.name),
+            )
+            for member in filled[: self.size]
+        ]
 
     def program(self) -> tuple:
         """Equal for cohorts that run one compiled step."""
-        model, optim, train = self.config.model, self.config.optim, self.config.train
-        shape = (self.size, self.data_hash, train.batch, train.accumulate)
-        return model, optim.name, optim.schedule, train.dtype, shape
+        config, train = self.config, self.config.train
+        dropout = any(member.numbers["model.dropout"] for member in self.members)
+        shape = (self.size, self.data_hash, train.batch, train.accumulate, dropout)
+        return (
+            jax.tree.structure((config.model, config.optim)),
+            train.dtype,
+            train.loss,
+            train.log,
+            shape,
+        )
 
 
-def run_bytes(job: Job) -> int:
-    train = job.config.train
-    width = row_width(job.dataset.train, job.config.model.context)
-    curves = 8 * train.steps
-    return needed_bytes(job.config, math.ceil(train.batch / train.accumulate), width) + curves
+def read_plan(study: Path) -> list[Cohort]:
+    stored = read_json(study / "plan.json") if (study / "plan.json").exists() else []
+    plan = zip(msgspec.convert(stored, list[Cohort]), stored, strict=True)
+    return [own if own.members[0].job else from_format_1(own, raw) for own, raw in plan]
+
+
+def from_format_1(cohort: Cohort, stored: dict) -> Cohort:
+    """Its runs keep their names, and stand for the jobs that ask for the same settings."""
+    config, members = stored_config(flatten(stored["config"])), []
+    for member in cohort.members:
+        optim = replace(member.optim, nesterov=config.optim.nesterov)
+        structure, name = names_of(replace(config, optim=optim), cohort.data_hash)
+        job, numbers = f"{name}-{member.seed}", numbers_of(config.model)
+        members.append(replace(member, optim=optim, job=job, numbers=numbers))
+    return replace(cohort, structure=structure, config=config, members=members)
+
+
+def run_bytes(config: Config, dataset: Dataset) -> int:
+    train, width = config.train, row_width(dataset.train, config.model.context)
+    curves = 4 * (3 + len(train.log)) * train.steps
+    return needed_bytes(config, math.ceil(train.batch / train.accumulate), width) + curves
 
 
 def step_work(job: Job) -> int:
@@ -57,7 +103,15 @@ def step_work(job: Job) -> int:
 
 def extend_plan(plan: list[Cohort], jobs: Sequence[Job], capacity: Capacity) -> list[Cohort]:
     """`plan`, and after it new cohorts for the jobs that it lacks."""
-    planned = {member.run for cohort in plan for member in cohort.members}
+    planned = {member.job for cohort in plan if not cohort.stale for member in cohort.members}
+    taken = {member.run for cohort in plan for member in cohort.members}
+
+    def member(job: Job) -> Member:
+        name, config = job.run.partition("-")[0], job.config
+        others = (f"{name_of(name, n)}-{config.seed}" for n in itertools.count(1))
+        run = next(run for run in itertools.chain([job.run], others) if run not in taken)
+        return Member(run, config.seed, config.optim, job.run, numbers_of(config.model))
+
     groups: dict[str, list[Job]] = collections.defaultdict(list)
     for job in {job.run: job for job in jobs if job.run not in planned}.values():
         groups[job.structure].append(job)
@@ -69,10 +123,8 @@ def extend_plan(plan: list[Cohort], jobs: Sequence[Job], capacity: Capacity) -> 
         size = cohort_size(group, earlier, math.ceil(capacity.workers / len(groups)), capacity)
         group.sort(key=lambda job: job.config.seed)  # Members with one seed share their batches.
         for first in range(0, len(group), size):
-            members = [
-                Member(j.run, j.config.seed, j.config.optim) for j in group[first : first + size]
-            ]
-            name = name_of([member.run for member in members], size)
+            members = list(map(member, group[first : first + size]))
+            name = name_of([own.run for own in members], size)
             extended.append(
                 Cohort(name, structure, group[0].dataset.digest, group[0].config, members, size)
             )
@@ -83,8 +135,10 @@ def cohort_size(group: list[Job], earlier: list[int], workers: int, capacity: Ca
     """As large as gains from mapping and fits in memory, yet with a cohort for every worker."""
     job, count = group[0], len(group)
     work = step_work(job)
-    room = available_bytes() // (2 * capacity.workers_per_device * run_bytes(job))
-    most = max(1, min(capacity.cohort_work // work, capacity.most_members, room))
+    room = available_bytes() // (
+        2 * capacity.workers_per_device * run_bytes(job.resolved, job.dataset)
+    )
+    most = max(1, min(capacity.cohort_work // work, capacity.max_members, room))
     cohorts = math.ceil(count / most / workers) * workers
     size = math.ceil(count / cohorts)
     for known in earlier:

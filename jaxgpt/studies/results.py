@@ -1,6 +1,5 @@
 """What a study found, as it is stored in results.json. Nothing here imports JAX."""
 
-import zipfile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from jaxgpt.errors import UserError
+from jaxgpt.storage.arrays import read_arrays
 
 RESULTS = "results.json"
 SOURCES = "sources.json"
@@ -194,16 +194,6 @@ def block_means(values: NDArray, most: int) -> NDArray:
     return np.add.reduceat(values, edges[:-1], axis=-1) / np.broadcast_to(
         np.diff(edges), (*values.shape[:-1], most)
     )
-
-
-def read_arrays(path: Path) -> dict[str, NDArray]:
-    try:
-        with path.open("rb") as file:
-            return dict(np.load(file, allow_pickle=False))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"{path} is missing or damaged ({error}); delete its folder and repeat the study"
-        ) from None
 
 
 def load_study(path: str | Path) -> Study:

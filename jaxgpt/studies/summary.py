@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from jaxgpt.config import flatten
-from jaxgpt.engine.trainer import Progress
+from jaxgpt.engine.progress import Progress
+from jaxgpt.parts import declared_options
 from jaxgpt.storage.files import write_whole
 from jaxgpt.studies.design import Candidate, Design
 from jaxgpt.studies.jobs import Job
@@ -41,7 +42,7 @@ def result_of(
     ok = progress.diverged_at is None and (test is None or math.isfinite(test))
     valid, test = (progress.valid_loss, test) if ok else (None, None)
     return Result(
-        run=job.run,
+        run=cohort.members[member].run,
         phase=job.phase,
         arm=job.arm,
         seed=job.config.seed,
@@ -74,7 +75,13 @@ def varied_keys(arms: Sequence[Candidate]) -> list[str]:
 def describe_points(results: Sequence[Result], arms: Sequence[Candidate]) -> list[Result]:
     """Give each row's point the value of every varied key, also those that its arm leaves alone."""
     keys = varied_keys(arms)
-    fixed = {arm.name: {key: flatten(arm.config)[key] for key in keys} for arm in arms}
+
+    def settings(arm: Candidate) -> dict[str, Any]:
+        """An option that the arm's parts do not declare has no value."""
+        own = flatten({"options": declared_options(arm.config)}) | flatten(arm.config)
+        return {key: own.get(key) for key in keys}
+
+    fixed = {arm.name: settings(arm) for arm in arms}
     return [msgspec.structs.replace(r, point=fixed[r.arm] | r.point) for r in results]
 
 

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxgpt.accel import hosts
+from jaxgpt.accel.memory import check_fits
 from jaxgpt.config import Settings, flatten
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import PLACEMENT
-from jaxgpt.studies.design import Candidate, candidates, check_count, read_design
-from jaxgpt.studies.directory import StudyDirectory
-from jaxgpt.studies.jobs import Job, JobMaker, text_digest
+from jaxgpt.studies.design import Candidate, Design, candidates, check_count, read_design
+from jaxgpt.studies.directory import StudyDirectory, is_of_format_1
+from jaxgpt.studies.jobs import Job, JobMaker, check_options, text_digest
 from jaxgpt.studies.location import Source, claim, locate
 from jaxgpt.studies.looks import record_look
-from jaxgpt.studies.plan import extend_plan, run_bytes
+from jaxgpt.studies.plan import run_bytes
 from jaxgpt.studies.results import Phase, Result, Study
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
 
@@ -29,13 +31,21 @@ class Preview(NamedTuple):
     """Confirmation runs, whose settings the tuning decides."""
 
 
+def job_maker(
+    study: Source, out: str | Path | None, design: Design, arms: Sequence[Candidate]
+) -> JobMaker:
+    return JobMaker(design, is_of_format_1(locate(study, out, arms, create=False)))
+
+
 def all_jobs(
     maker: JobMaker, phase: Phase, arms: Sequence[Candidate], seeds: list[int]
 ) -> list[Job]:
     """Every problem with the study's settings or data shows here, before anything is written."""
     check_count(sum(len(arm.points) for arm in arms) * len(seeds))
     jobs = [job for arm in arms for job in maker.jobs(phase, arm, arm.points, seeds)]
-    check_fits(max(map(run_bytes, {job.structure: job for job in jobs}.values())))
+    structures = {job.structure: job for job in jobs}.values()
+    check_fits(max(run_bytes(job.resolved, job.dataset) for job in structures))
+    check_options(arms, jobs)
     check_distinct(jobs)
     return jobs
 
@@ -61,9 +71,9 @@ def same_validation_text(jobs: Iterable[Job]) -> bool:
 
 def preview(path: Path, jobs: Sequence[Job]) -> Preview:
     directory = StudyDirectory(path)
-    plan = extend_plan(directory.stored_plan(), jobs, directory.capacity)
-    cohorts = [folder.cohort for folder, _ in directory.needed(plan, jobs) if not folder.finished]
-    waiting = {member.run for cohort in cohorts for member in cohort.members}
+    plan = [cohort for cohort in directory.plan_for(jobs) if not cohort.stale]
+    cohorts = [folder.cohort for folder in directory.folders(plan, jobs) if not folder.finished]
+    waiting = {member.job for cohort in cohorts for member in cohort.members}
     runs = [
         {
             "phase": j.phase,
@@ -93,14 +103,14 @@ def preview_sweep(study: Source = None, out: str | Path | None = None, **design:
     """The runs and compilations of `sweep`, with nothing trained or written."""
     plan = read_design(study, design)
     arms = candidates(plan)
-    jobs = all_jobs(JobMaker(), "sweep", arms, plan.seed_list(1))
+    jobs = all_jobs(job_maker(study, out, plan, arms), "sweep", arms, plan.seed_list(1))
     return preview(locate(study, out, arms, create=False), jobs)
 
 
 def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
     design = read_design(study, more)
     arms = candidates(design)
-    jobs = all_jobs(JobMaker(), "sweep", arms, design.seed_list(1))
+    jobs = all_jobs(job_maker(study, out, design, arms), "sweep", arms, design.seed_list(1))
     directory = StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():
         folder = claim(directory.path, study, "sweep", design)

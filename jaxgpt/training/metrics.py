@@ -25,7 +25,7 @@ class Metrics(dict[str, Array]):
 
 jax.tree_util.register_pytree_node(
     Metrics,
-    lambda metrics: (list(metrics.values()), tuple(metrics)),
+    lambda metrics: (list(metrics.values()), tuple(metrics)),  # type: ignore[arg-type, return-value]
     lambda names, values: Metrics(zip(names, values, strict=True)),
 )
 

@@ -14,8 +14,8 @@ import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 
 import jaxgpt
+from jaxgpt.storage.arrays import ORBAX
 from jaxgpt.storage.checkpoints import Checkpoints, named
-from jaxgpt.storage.stores import ORBAX
 
 CONFIG = jaxgpt.preset(train={"steps": 30, "save_every": 10})
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxgpt
+from jaxgpt.accel.memory import needed_bytes
 from jaxgpt.data.tokenizers import ByteTokenizer
 from jaxgpt.runs.directory import RunDirectory
-from jaxgpt.accel.memory import needed_bytes
 
 ITEMS = [a + b + "x" for a in "abcdefghijkl" for b in "aeiouy"]
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import jaxgpt
 from jaxgpt.data.tokenizers import ByteTokenizer, CharTokenizer, WordTokenizer
+from jaxgpt.engine.progress import Progress
 from jaxgpt.model.attention import ATTENTIONS
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.runs.inspection import label, token_texts
-from jaxgpt.engine.trainer import Progress
 
 LETTERS = CharTokenizer([*"abcdefghijklmnopqrstuvwxyz", "\n"])
 

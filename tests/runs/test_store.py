@@ -5,8 +5,8 @@ import jax
 import pytest
 
 import jaxgpt
+from jaxgpt.engine.progress import Progress
 from jaxgpt.runs.store import staged, store_run
-from jaxgpt.engine.trainer import Progress
 
 CONFIG = jaxgpt.preset("microgpt", {"train.steps": 20})
 

@@ -12,9 +12,9 @@ import pytest
 
 import jaxgpt
 from jaxgpt import UserError
+from jaxgpt.engine.trainer import Trainer
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.design import read_design
-from jaxgpt.training.loop import Trainer
 
 RATES = {"optim.lr": [0.003, 0.01]}
 
@@ -108,8 +108,8 @@ def test_an_interrupted_cohort_resumes_from_its_checkpoint(sweep, monkeypatch):
     whole = sweep("whole", **design)
     train, run, firsts = CohortFolder.train, Trainer.run, []
 
-    def stop_early(self, dataset, heard, advance):
-        train(self, dataset, heard, lambda steps: steps and heard.append(signal.SIGTERM))
+    def stop_early(self, dataset, signals, advance):
+        train(self, dataset, signals, lambda steps: steps and signals.append(signal.SIGTERM))
 
     def watched(self, until):
         firsts.append(self.step)

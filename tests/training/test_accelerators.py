@@ -14,12 +14,12 @@ from hypothesis.extra.numpy import arrays
 from jax.test_util import check_grads
 
 import jaxgpt
-from jaxgpt.model import attention, backends
 from jaxgpt.accel.programs import Tuning, program
+from jaxgpt.engine.trainer import Trainer
+from jaxgpt.model import attention, backends
 from jaxgpt.sampling.decode import Request, by_layer, prefill, write_cached, write_sliding
 from jaxgpt.sampling.pick import Picking
 from jaxgpt.training import loss, placement
-from jaxgpt.engine.trainer import Trainer
 
 CONFIG = jaxgpt.preset(
     "makemore", model={"layers": 2, "width": 32}, train={"batch": 8, "steps": 60}

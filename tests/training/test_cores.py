@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxgpt
-from jaxgpt.model import backends
-from jaxgpt.accel.machine import core_count
 from jaxgpt.accel import cores
+from jaxgpt.accel.machine import core_count
+from jaxgpt.model import backends
 
 TRAIN = (
     *("train", "--preset", "makemore", "--model.layers", "2", "--model.dropout", "0.1"),

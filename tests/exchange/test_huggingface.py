@@ -11,7 +11,7 @@ import safetensors
 from tokenizers import Tokenizer
 
 import jaxgpt
-from jaxgpt.runs.exchange.arrays import read_tensors, write_tensors
+from jaxgpt.exchange.arrays import read_tensors, write_tensors
 
 WEIGHTS, CONFIG = Path("folder/model.safetensors"), Path("folder/config.json")
 MODELS = [

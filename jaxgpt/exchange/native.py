@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from jaxgpt.config import Config, override
+from jaxgpt.config import Config, nested, override
 from jaxgpt.data.tokenizers import restore_tokenizer
-from jaxgpt.engine.trainer import Progress
+from jaxgpt.engine.progress import Progress
 from jaxgpt.errors import UserError
+from jaxgpt.exchange.arrays import checked, read_tensors, write_tensors
 from jaxgpt.model.init import gpt_shapes
-from jaxgpt.runs.exchange.arrays import checked, read_tensors, write_tensors
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.storage.checkpoints import map_named, named
@@ -24,7 +24,7 @@ def placeless(config: Config) -> Config:
 
 
 def write(run: Run, path: Path) -> None:
-    values = (placeless(run.config), run.tokenizer.describe(), run.progress)
+    values = (nested(placeless(run.config)), run.tokenizer.describe(), run.progress)
     texts = (msgspec.json.encode(value).decode() for value in values)
     write_tensors(path, named(run.params), dict(zip(PARTS, texts, strict=True)))
 

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from jaxgpt.config import Config, Model, override, preset
 from jaxgpt.errors import UserError
-from jaxgpt.model.gpt import MUP_HEAD_SIZE
+from jaxgpt.exchange.arrays import check_expressible, checked
+from jaxgpt.model.attention import MUP_HEAD_SIZE
 from jaxgpt.model.init import gpt_shapes, gpt_specs
-from jaxgpt.model.layers import NORM_EPS
 from jaxgpt.model.specs import Params, map_specs
-from jaxgpt.runs.exchange.arrays import check_expressible, checked
 from jaxgpt.storage.checkpoints import map_named, named
 
 PREFIX, HEAD = "transformer.", "lm_head.weight"
@@ -41,6 +40,7 @@ SIZES = {
     "width": "n_embd",
     "layers": "n_layer",
     "heads": "n_head",
+    "norm_eps": "layer_norm_epsilon",
 }
 # Other names for those. Where a config.json has both, transformers takes these.
 ALIASES = {
@@ -60,7 +60,6 @@ ACTIVATIONS = {
 # Settings of theirs that we have one value for.
 FIXED = {
     "model_type": "gpt2",
-    "layer_norm_epsilon": NORM_EPS,
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
@@ -75,6 +74,8 @@ EXPRESSIBLE = {
     "embedding_norm": [False],
     "final_norm": [True],
     "qk_norm": [False],
+    "block": ["transformer"],
+    "norm_place": ["pre"],
 }
 
 
@@ -129,7 +130,8 @@ def read_params(arrays: dict[str, NDArray], model: Model, vocab_size: int) -> Pa
 
 
 def write_config(model: Model) -> dict[str, Any]:
-    check_expressible(model, EXPRESSIBLE, "GPT-2's architecture")
+    heads = {"kv_heads": [model.heads], "head_size": [model.width / model.heads]}
+    check_expressible(model, EXPRESSIBLE | heads, "GPT-2's architecture")
     return {
         "architectures": ["GPT2LMHeadModel"],
         **FIXED,

@@ -9,20 +9,20 @@ import msgspec
 import numpy as np
 import optax
 
-from jaxgpt.config import Config, Model, override, preset
+from jaxgpt.config import KEYS, Config, Model, override, preset
 from jaxgpt.data.dataset import load_dataset
 from jaxgpt.data.reading import read_text, tidy
 from jaxgpt.data.tokenizers import PIECE_TOKENIZERS, PieceTokenizer
-from jaxgpt.engine.trainer import Progress
+from jaxgpt.engine.progress import Progress
 from jaxgpt.errors import UserError
+from jaxgpt.exchange.arrays import check_expressible, checked
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.runs.directory import RunDirectory
-from jaxgpt.runs.exchange.arrays import check_expressible, checked
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.storage.checkpoints import Checkpoints, map_named, named
-from jaxgpt.training.optimizers import hold, init_optimizer, release
+from jaxgpt.training.step import init_state
 
 log = logging.getLogger("jaxgpt")
 
@@ -40,7 +40,17 @@ NAMES = {
     "output.bias": ["outb"],
 }
 # The other settings of the model must be the preset's.
-FREE = ("vocab_size", "width", "context", "dropout", "init", "init_std", "base_width")
+FREE = (
+    "vocab_size",
+    "width",
+    "context",
+    "dropout",
+    "init",
+    "init_std",
+    "base_width",
+    "rope_base",
+    "norm_eps",
+)
 ADAMS = ("adam", "adamw")
 
 Matrices = dict[str, list[list[float]]]
@@ -97,8 +107,7 @@ def read(path: Path, out: Path, changes: dict[str, Any]) -> Run:
             config.data.path,
         )
         return store_run(out, config, tokenizer, params, progress, source=path.name)
-    mu, nu = (hold(part, config.model, config.optim.name) for part in (mu, nu))
-    fresh = init_optimizer(params, config.model, config.optim)
+    fresh = init_state(config, params).optimizer
     optimizer = optax.tree.set(fresh, count=np.int32(export.steps), mu=mu, nu=nu)
     dataset = load_dataset(config.data, tokenizer)
     if export.steps and (dataset.valid.targets or dataset.test.targets):
@@ -145,9 +154,10 @@ def vocabulary(text: str, config: Config) -> PieceTokenizer:
 
 
 def write(run: Run, path: Path) -> None:
-    theirs = msgspec.structs.asdict(preset("tinygpt").model)
-    allowed = {key: [value] for key, value in theirs.items() if key not in FREE}
-    check_expressible(run.config.model, allowed, "TinyGPT")
+    model, theirs = run.config.model, preset("tinygpt").model
+    keys = [key.removeprefix("model.") for key in KEYS if key.startswith("model.")]
+    allowed = {key: [getattr(theirs, key)] for key in keys if key not in FREE}
+    check_expressible(model, allowed | {"head_size": [model.width]}, "TinyGPT")
     if not isinstance(run.tokenizer, PieceTokenizer) or run.config.data.mode != "stream":
         raise UserError("TinyGPT reads a stream of characters or words; use --format safetensors")
     *trees, steps = adam_state(run)
@@ -157,15 +167,14 @@ def write(run: Run, path: Path) -> None:
 
 def adam_state(run: Run) -> tuple[Params, Params, Params, int]:
     """Weights, moments and step, all from one checkpoint; else those of a fresh optimizer."""
-    model, optim, directory = run.config.model, run.config.optim, RunDirectory(run.path)
-    kept_last = run.progress.best_step in (None, run.step)
+    optim, directory = run.config.optim, RunDirectory(run.path)
+    kept_last = run.progress.best_step in (None, run.step) and run.status != "diverged"
     if optim.name in ADAMS and kept_last and directory.manifest().get("resumable", True):
-        blank = jax.eval_shape(lambda p: init_optimizer(p, model, optim), run.params)
-        shapes = {"params": gpt_shapes(model), "optimizer": jax.tree.leaves(blank)}
+        moments = jax.eval_shape(lambda p: init_state(run.config, p).optimizer, run.params)
+        shapes = {"params": gpt_shapes(run.config.model), "optimizer": moments}
         if found := Checkpoints(directory.checkpoints).load(lambda progress: shapes):
             arrays, [progress] = found
-            state = jax.tree.unflatten(jax.tree.structure(blank), arrays["optimizer"])
-            mu, nu = (release(optax.tree.get(state, x), model, optim.name) for x in ("mu", "nu"))
+            mu, nu = (optax.tree.get(arrays["optimizer"], name) for name in ("mu", "nu"))
             return arrays["params"], mu, nu, progress.step
     log.warning("The kept model has no Adam moments, so the export starts from step 0 without.")
     zeros = jax.tree.map(np.zeros_like, run.params)

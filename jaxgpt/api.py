@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxgpt.accel import hosts
-from jaxgpt.errors import UserError
+from jaxgpt.data.downloads import asking_once
+from jaxgpt.errors import UserError, exhaustion_explained
 from jaxgpt.studies.location import Source
 from jaxgpt.studies.results import Study
 from jaxgpt.studies.sweep import run_sweep
-from jaxgpt.training import hosts
 
 
+@asking_once()
+@exhaustion_explained()
 def sweep(
     study: Source = None,
     out: str | Path | None = None,
@@ -29,6 +31,8 @@ def sweep(
     return reported(run_sweep(study, out, quiet, design), report)
 
 
+@asking_once()
+@exhaustion_explained()
 def compare(
     study: Source = None,
     out: str | Path | None = None,

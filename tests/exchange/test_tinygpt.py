@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.storage.checkpoints import Checkpoints
-from jaxgpt.runs.directory import RunDirectory
-from jaxgpt.runs.exchange.tinygpt import to_matrices
 from jaxgpt.engine.trainer import Trainer
+from jaxgpt.exchange.tinygpt import to_matrices
+from jaxgpt.runs.directory import RunDirectory
+from jaxgpt.storage.checkpoints import Checkpoints
 
 UNITS = {"letter": "char", "word": "word"}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jaxgpt.config import Settings, anchor_paths
 from jaxgpt.errors import UserError, unknown
-from jaxgpt.runs.exchange import huggingface, native, tinygpt
+from jaxgpt.exchange import huggingface, native, tinygpt
 from jaxgpt.runs.run import Run, load
 from jaxgpt.runs.store import check_vacant, staged
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.runs.exchange.arrays import read_tensors, write_tensors
+from jaxgpt.exchange.arrays import read_tensors, write_tensors
 
 
 @pytest.mark.parametrize("preset", ["microgpt", "text", "gpt2"])

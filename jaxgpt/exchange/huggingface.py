@@ -9,9 +9,9 @@ from jaxgpt.config import override
 from jaxgpt.data.subwords import END_OF_TEXT, SubwordTokenizer
 from jaxgpt.data.tokenizers import Tokenizer, read_tokenizer
 from jaxgpt.errors import UserError, require
-from jaxgpt.runs.exchange import gpt2
-from jaxgpt.runs.exchange.arrays import read_tensors, write_tensors
-from jaxgpt.runs.exchange.vocabulary import portable
+from jaxgpt.exchange import gpt2
+from jaxgpt.exchange.arrays import read_tensors, write_tensors
+from jaxgpt.exchange.vocabulary import portable
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.storage.files import read_json, write_json, write_whole

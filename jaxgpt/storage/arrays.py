@@ -1,15 +1,20 @@
 """Two ways to keep named arrays on a disk: orbax for a run, and one NumPy file for a cohort."""
 
 import contextlib
+import io
 import logging
 import re
 import threading
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from numpy.typing import NDArray
+
+from jaxgpt.errors import UserError
+from jaxgpt.storage.files import write_whole
 
 Arrays = dict[str, Any]
 
@@ -50,7 +55,7 @@ def orbax() -> Iterator[Any]:
 def write_orbax(path: Path, arrays: Arrays) -> None:
     try:
         with orbax() as ocp:
-            ocp.save(path, jax.device_get(arrays))
+            ocp.save(path, {name: np.asarray(array) for name, array in arrays.items()})
     except ValueError as error:  # How tensorstore reports a full disk.
         raise OSError(re.sub(r" \[\w+='.*", "", str(error)).rpartition(": ")[2]) from None
 
@@ -62,15 +67,22 @@ def read_orbax(path: Path, wanted: Callable[[str], bool]) -> Arrays:
         return ocp.load(path, target) if target else {}
 
 
-def write_numpy(path: Path, arrays: Arrays) -> None:
-    np.savez(path.with_suffix(".npz"), **jax.device_get(arrays))
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    np.savez(buffer := io.BytesIO(), **arrays)
+    write_whole(path.with_suffix(".npz"), buffer.getvalue())
 
 
-def read_numpy(path: Path, wanted: Callable[[str], bool]) -> Arrays:
-    with np.load(path.with_suffix(".npz"), allow_pickle=False) as stored:
-        return {name: stored[name] for name in stored if wanted(name)}
+def read_arrays(path: Path, wanted: Callable[[str], bool] = bool) -> dict[str, NDArray]:
+    try:
+        with path.with_suffix(".npz").open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            return {name: stored[name] for name in stored if wanted(name)}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is missing or damaged ({error}); delete its folder and repeat the study"
+        ) from None
 
 
 ORBAX = Store(write_orbax, read_orbax, together=True)
 # Cohorts save at their own times, in many threads and on many hosts, which orbax cannot do.
-NUMPY = Store(write_numpy, read_numpy, together=False)
+NUMPY = Store(write_arrays, read_arrays, together=False)
