@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxgpt.model.init import gpt_shapes, gpt_specs
-from jaxgpt.model.specs import Params, is_spec
+from jaxgpt.model.init import gpt_roles, gpt_shapes
+from jaxgpt.model.specs import ROLES, Params
+from jaxgpt.training.optimizers import OPTIMIZERS, optimizer
 from jaxgpt.training.recipe import Recipe
-from jaxgpt.training.step import State, optimizer_of
+from jaxgpt.training.step import State
 
 # Above this size the copy costs more than it saves.
 MAX_PARAMETERS = 50_000
@@ -37,8 +38,8 @@ class Flat:
         self.sizes = [shape.size for shape in self.shapes]
         small = sum(self.sizes) <= MAX_PARAMETERS and not recipe.log  # Metrics read trees.
         self.on = small and treats_all_alike(recipe)
-        specs = jax.tree.leaves(gpt_specs(recipe.model), is_leaf=is_spec)
-        self.roles = np.repeat([spec.role for spec in specs], self.sizes) if self.on else None
+        roles = list(map(ROLES.index, jax.tree.leaves(gpt_roles(recipe.model))))
+        self.roles = jnp.asarray(np.repeat(roles, self.sizes), jnp.int32) if self.on else None
 
     def ravel(self, tree: Params) -> Any:
         return jnp.concatenate(list(map(jnp.ravel, jax.tree.leaves(tree)))) if self.on else tree
@@ -82,7 +83,7 @@ def treats_all_alike(recipe: Recipe) -> bool:
 
     This is read from the traced update, so it holds for a plugin and after an edit too.
     """
-    if recipe.optim.name == "muon":
+    if OPTIMIZERS.takes(recipe.optim.name, "roles"):
         return False
     shapes = gpt_shapes(recipe.model)
     tree, roles = jax.tree.structure(shapes), jax.tree.map(lambda _: "hidden", shapes)
@@ -90,11 +91,9 @@ def treats_all_alike(recipe: Recipe) -> bool:
     def groups(nodes: Any) -> list[Any]:
         return jax.tree.leaves(nodes, is_leaf=lambda node: has_structure(node, tree))
 
-    def update(grads: Params, moments: Any, params: Params) -> Any:
-        return optimizer_of(recipe, recipe.optim.lr, roles).update(grads, moments, params)
-
-    inputs = shapes, jax.eval_shape(optimizer_of(recipe, 0.0, roles).init, shapes), shapes
-    traced, outputs = jax.make_jaxpr(update, return_shape=True)(*inputs)
+    chain = optimizer(recipe.optim, recipe.model, roles)
+    inputs = shapes, jax.eval_shape(chain.init, shapes), shapes
+    traced, outputs = jax.make_jaxpr(chain.update, return_shape=True)(*inputs)
     terms = [
         Term(hash(("input", index)), frozenset([leaf] if isinstance(group, dict) else []))
         for index, group in enumerate(groups(inputs))

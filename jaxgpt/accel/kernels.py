@@ -1,4 +1,4 @@
-"""Faster ways to run a model's parts. Each wraps the part that it is given, whoever wrote it."""
+"""Faster ways to run attention. They wrap the model's rule, whoever wrote it."""
 
 import dataclasses
 import functools
@@ -14,30 +14,19 @@ from msgspec.structs import replace
 from jaxgpt.accel import machine
 from jaxgpt.config import Model
 from jaxgpt.model.attention import ATTENTIONS
-from jaxgpt.model.layers import ACTIVATIONS
-from jaxgpt.parts import Part, Pinned, Registry
+from jaxgpt.parts import Part, Pinned
 
 LONG_ROW = 256
 
 
 def accelerated(model: Model, length: int, packed: bool, dropout: bool = False) -> Model:
     """The same model, for whole rows of `length` tokens, which may be `packed` with documents."""
-    attention = model.attention
-    if not dropout and (length >= LONG_ROW or machine.platform() == "gpu"):
-        attention = wrapped(ATTENTIONS, attention, functools.partial(whole_rows, packed), packed)
-    activation = wrapped(ACTIVATIONS, model.activation, recomputed)
-    return replace(model, attention=attention, activation=activation)
-
-
-def wrapped(table: Registry, name: str, wrapper: Callable[..., Any], *variant: Any) -> Pinned:
-    part = table[name]
-    apply = functools.wraps(part.apply)(functools.partial(wrapper, part))
-    return Pinned.of(f"{name}@accelerated{variant}", dataclasses.replace(part, apply=apply))
-
-
-def recomputed(part: Part, x: Array, **options: Any) -> Array:
-    """Working an activation out again for the gradient is quicker than storing its terms."""
-    return jax.checkpoint(functools.partial(part.apply, **options))(x)
+    if dropout or (length < LONG_ROW and machine.platform() != "gpu"):
+        return model
+    part = ATTENTIONS[model.attention]
+    apply = functools.wraps(part.apply)(functools.partial(whole_rows, packed, part))
+    name = f"{model.attention}@{'packed' if packed else 'whole'} rows"
+    return replace(model, attention=Pinned.of(name, dataclasses.replace(part, apply=apply)))
 
 
 def whole_rows(

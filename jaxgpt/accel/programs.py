@@ -78,6 +78,8 @@ class Tuning(NamedTuple):
             "tree_reduction_rewriter": self.inlined != "nothing",
             # On jax 0.10 it can give a product a layout at which the compiler aborts.
             "simplification after layout assignment": self.inlined != "nothing",
+            # On jax 0.10 it removes the rules' barriers before XLA decides what to fuse.
+            "cse_barrier_expander": machine.platform() == "cpu",
         }
         if passes := ",".join(name for name, off in unwanted.items() if off):
             options["xla_disable_hlo_passes"] = passes

@@ -1,14 +1,17 @@
 """Replacing operations in a traced program, wherever they came from: the model or a plugin."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax.extend import core
 
-Rule = Callable[..., jax.Array | None]
-"""From a primitive's inputs and parameters to the same result by other means; None to keep it."""
+Rule = Callable[..., jax.Array | tuple[jax.Array, ...] | None]
+"""From a primitive's inputs and parameters to the same result by other means; None to keep it.
+
+After the result, a rule may give the inputs back, in the form that later operations should use.
+"""
 
 
 def rewritten(function: Callable[..., Any], rules: Mapping[str, Rule]) -> Callable[..., Any]:
@@ -34,29 +37,37 @@ class Rewriter:
         """A program, or a primitive's parameter that may hold some: loop bodies, branches."""
         if isinstance(value, core.Jaxpr):
             if value not in self.programs:
-                self.programs[value] = value.replace(eqns=list(map(self.equation, value.eqns)))
+                self.programs[value] = value.replace(eqns=list(self.equations(value)))
             return self.programs[value]
         if isinstance(value, core.ClosedJaxpr):  # The same class from jax 0.12 on.
             return value.replace(jaxpr=self.inside(value.jaxpr))
         return tuple(map(self.inside, value)) if type(value) is tuple else value
 
-    def equation(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
-        if eqn.primitive.name not in self.rules:
-            holds = any(True for _ in core.jaxprs_in_params(eqn.params))
-            params = {name: self.inside(value) for name, value in eqn.params.items() if holds}
-            return eqn.replace(params=params) if holds else eqn
-        key = (eqn.primitive, *(var.aval for var in eqn.invars), *eqn.params.items())
-        if key not in self.replacements:
-            self.replacements[key] = self.replacement(eqn)
-        call = self.replacements[key]
-        return eqn.replace(primitive=call.primitive, params=call.params) if call else eqn
+    def equations(self, jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+        renamed: dict[Any, core.Var] = {}
+        for eqn in jaxpr.eqns:
+            inputs = [renamed.get(v, v) if isinstance(v, core.Var) else v for v in eqn.invars]
+            if eqn.primitive.name in self.rules and (call := self.replacement(eqn)):
+                again = [core.Var(var.aval) for var in call.outvars[1:]]
+                pairs = zip(eqn.invars, again, strict=False)
+                renamed |= {old: new for old, new in pairs if isinstance(old, core.Var)}
+                outputs = [*eqn.outvars, *again]
+                yield eqn.replace(inputs, outputs, call.primitive, call.params)
+            elif any(True for _ in core.jaxprs_in_params(eqn.params)):
+                params = {name: self.inside(value) for name, value in eqn.params.items()}
+                yield eqn.replace(inputs, params=params)
+            else:
+                yield eqn.replace(inputs)
 
     def replacement(self, eqn: core.JaxprEqn) -> core.JaxprEqn | None:
-        """A call of the rule, with the inputs and the output of `eqn`."""
+        """A call of the rule, with the inputs of `eqn`."""
 
-        def rule(*inputs: jax.Array) -> jax.Array | None:
+        def rule(*inputs: jax.Array) -> Any:
             return self.rules[eqn.primitive.name](*inputs, **eqn.params)
 
-        with eqn.ctx.manager:
-            traced = jax.make_jaxpr(jax.jit(rule))(*(var.aval for var in eqn.invars))
-        return traced.eqns[0] if traced.out_avals else None
+        shapes = [var.aval for var in eqn.invars]
+        if (key := (eqn.primitive, *shapes, *eqn.params.items())) not in self.replacements:
+            with eqn.ctx.manager:
+                traced = jax.make_jaxpr(jax.jit(rule))(*shapes)
+            self.replacements[key] = traced.eqns[0] if traced.out_avals else None
+        return self.replacements[key]

@@ -2,25 +2,35 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.lax import optimization_barrier as barrier
 
 from jaxgpt.accel.rewrite import Rule
 
 Inlined = Literal["nothing", "sums", "products"]
 """What XLA writes out itself on a CPU, rather than call a library for."""
 
+Axes = Sequence[int]
+
 MAX_ONE_HOT = 1024
+
+
+def barrier(x: Array) -> Array:
+    """Have XLA write `x` out. Without the extra axis it would keep a transposed layout."""
+    return lax.optimization_barrier(x[None])[0]
 
 
 def cpu_rules(inlined: Inlined) -> dict[str, Rule]:
     rules: dict[str, Rule] = {"dot_general": functools.partial(product, inlined)}
     if inlined != "nothing":
         rules |= {"reduce_sum": functools.partial(total, inlined), "reduce_max": maximum}
+        rules |= {"div": quotient}
+    if inlined != "products":
+        rules |= {"stack": stacked}
     return rules
 
 
@@ -32,20 +42,23 @@ def product(
     dimension_numbers: Any,
     preferred_element_type: Any,
     **_: Any,
-) -> Array:
+) -> tuple[Array, Array, Array]:
     """Any product as [..., M, K] @ [..., K, N]. A CPU's products are exact at any `precision`."""
     (inner_a, inner_b), (batch_a, batch_b) = dimension_numbers
     free_a = [i for i in range(a.ndim) if i not in (*inner_a, *batch_a)]
     free_b = [i for i in range(b.ndim) if i not in (*inner_b, *batch_b)]
-    batch, rows, inner = ([a.shape[i] for i in axes] for axes in (batch_a, free_a, inner_a))
+    batch, rows = ([a.shape[i] for i in axes] for axes in (batch_a, free_a))
     columns = [b.shape[i] for i in free_b]
-    M, K, N = map(math.prod, (rows, inner, columns))
+    M, N = math.prod(rows), math.prod(columns)
     dtype = preferred_element_type or jnp.result_type(a, b)
-    x = a.transpose(*batch_a, *free_a, *inner_a).reshape(*batch, M, K).astype(dtype)
-    y = b.transpose(*batch_b, *inner_b, *free_b).reshape(*batch, K, N).astype(dtype)
+    a, b = (through_matrix(x, len(batch)) for x in (a, b))
+    x = as_matrices(a, batch_a, free_a, inner_a).astype(dtype)
+    y = as_matrices(b, batch_b, inner_b, free_b).astype(dtype)
     # A gradient has its left factor transposed. The product's transpose may then move less data.
     transposed = bool(free_a and inner_a) and inner_a[0] < free_a[0]
-    swap = transposed and (N < M or (bool(free_b) and inner_b[0] > free_b[0]))
+    swap = transposed and (
+        inlined == "products" or N < M or (bool(free_b) and inner_b[0] > free_b[0])
+    )
     x, y = (y.mT, x.mT) if swap else (x, y)
     if inlined != "nothing" and batch and x.shape[-2] == 1:
         result = (x.mT * y).sum(-2, keepdims=True)  # One query per head: several times faster so.
@@ -56,7 +69,28 @@ def product(
         result = barrier(barrier(x) @ barrier(y))
     else:
         result = x @ y
-    return (result.mT if swap else result).reshape(*batch, *rows, *columns)
+    return (result.mT if swap else result).reshape(*batch, *rows, *columns), a, b
+
+
+def through_matrix(x: Array, batch: int) -> Array:
+    """A product's factor is written out as a matrix, and its other users should read it there.
+
+    XLA would otherwise compute it again for each of them: for a residual stream, from the start.
+    """
+    if x.ndim <= batch + 2:
+        return x
+    return barrier(x.reshape(*x.shape[:batch], -1, x.shape[-1])).reshape(x.shape)
+
+
+def as_matrices(x: Array, batch: Axes, rows: Axes, columns: Axes) -> Array:
+    """Axes are merged before they are swapped: XLA transposes only a matrix quickly."""
+    swapped = bool(rows and columns) and columns[0] < rows[0]
+    groups = (columns, rows) if swapped else (rows, columns)
+    sizes = (math.prod(x.shape[i] for i in group) for group in groups)
+    matrices = x.transpose(*batch, *groups[0], *groups[1]).reshape(
+        *(x.shape[i] for i in batch), *sizes
+    )
+    return matrices.mT if swapped else matrices
 
 
 def written_out(x: Array, y: Array) -> Array:
@@ -84,7 +118,7 @@ def total(inlined: Inlined, x: Array, *, axes: tuple[int, ...], **_: Any) -> Arr
     length, columns = math.prod(along), math.prod(after)
     if length > 1 and columns == 1 and len(before) > 1:
         return x.reshape(-1, length).sum(-1).reshape(*before, *after)
-    if length < 8 or columns == 1 or math.prod(before) > length:
+    if length < 2 or columns == 1 or math.prod(before) > 8 * length:
         return None
     # Two rows of them, or XLA would turn the product back into a sum.
     ones, x = barrier(jnp.ones((*before, 2, length), x.dtype)), x.reshape(*before, length, columns)
@@ -105,6 +139,17 @@ def maximum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array | None:
     rows = lax.bitcast_convert_type(x.reshape(math.prod(x.shape[:kept]), -1), jnp.int32)
     largest = lax.bitcast_convert_type(ordered(ordered(rows).max(-1)), jnp.float32)
     return largest.reshape(x.shape[:kept])
+
+
+def stacked(*layers: Array, axis: int) -> Array | None:
+    """The layers' gradients. A transpose inside the stacking would take five times as long."""
+    return jnp.stack(list(map(barrier, layers)), axis) if layers[0].ndim > 1 else None
+
+
+def quotient(x: Array, y: Array) -> Array | None:
+    """One division for each row, as in a softmax, rather than one for each number."""
+    by_rows = x.dtype == jnp.float32 and y.size < x.size
+    return x * (1 / y) if by_rows else None
 
 
 def add_rows(

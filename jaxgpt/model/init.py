@@ -44,6 +44,10 @@ def gpt_shapes(model: Model) -> Params:
     return map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), gpt_specs(model))
 
 
+def gpt_roles(model: Model) -> Params:
+    return map_specs(lambda spec: spec.role, gpt_specs(model))
+
+
 def check_shapes(params: Params, model: Model) -> None:
     if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, gpt_shapes(model)):
         raise UserError("the parameters do not have this model's shapes; use their own config")

@@ -1,7 +1,7 @@
 """What is known about a parameter before it exists."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
@@ -9,6 +9,7 @@ from jaxgpt.config import Model
 
 Params = dict[str, Any]
 Role = Literal["embedding", "hidden", "output", "gain", "bias"]
+ROLES = get_args(Role)
 MATRICES = ("embedding", "hidden", "output")
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from jax import Array
 from jaxgpt.config import Model, Optim
 from jaxgpt.data.packing import Batch
 from jaxgpt.model.gpt import activations_of
-from jaxgpt.model.init import gpt_specs
+from jaxgpt.model.init import gpt_roles, gpt_specs
 from jaxgpt.model.layers import causal_view, with_extras
-from jaxgpt.model.specs import Params, Role, is_spec, map_specs
+from jaxgpt.model.specs import ROLES, Params, is_spec, map_specs
 from jaxgpt.parts import Pinned, Registry, numbers_of, with_numbers
 from jaxgpt.training.loss import total_loss
 from jaxgpt.training.metrics import Step
@@ -79,8 +79,8 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> Any:
     leaves = jax.tree.leaves(specs, is_leaf=is_spec)
     if not isinstance(specs, dict) or not all(map(is_spec, leaves)):
         raise Breach("has specs that are not a dict of jaxgpt.Spec")
-    if roles := {spec.role for spec in leaves} - set(get_args(Role)):
-        raise Breach(f"has the role {roles.pop()!r}; choose from {', '.join(get_args(Role))}")
+    if roles := {spec.role for spec in leaves} - set(ROLES):
+        raise Breach(f"has the role {roles.pop()!r}; choose from {', '.join(ROLES)}")
     trial.specs = str(map_specs(lambda spec: spec.role, specs))
     p, x = filled(specs, x), jnp.full((ROWS, model.context, model.width), x)
     view = causal_view(model.context, jnp.zeros(x.shape[:2], int))._replace(scored=x[..., 0] > 0)
@@ -101,7 +101,7 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> Any:
 def optimizer(trial: Trial, x: Array, model: Model) -> Any:
     optim, specs = Optim(), gpt_specs(model)
     optim = with_numbers(optim, dict.fromkeys(numbers_of(optim), x + 0))
-    built = trial(model, optim, roles=map_specs(lambda spec: spec.role, specs))
+    built = trial(model, optim, roles=gpt_roles(model))
     if not isinstance(built, optax.GradientTransformation):
         raise Breach(f"returns {type(built).__name__}; it must be an optax optimizer")
     params, grads = filled(specs, x), filled(specs, x)

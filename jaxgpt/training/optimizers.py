@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
+from optax import GradientTransformation as Transformation
 
 from jaxgpt.config import Model, Optim
-from jaxgpt.model.specs import MATRICES, Role
+from jaxgpt.model.specs import MATRICES, ROLES, Role
 from jaxgpt.parts import Registry
 
 Roles = Any
-"""A tree like the parameters, with the `Role` of each: one for an array, or one for each number."""
+"""A tree like the parameters, with the `Role` of each array, or each number's index in ROLES."""
 
 
-def optimizer(optim: Optim, model: Model, roles: Roles) -> optax.GradientTransformation:
+def optimizer(optim: Optim, model: Model, roles: Roles) -> Transformation:
     """The settings are traced, and `optim.lr` is this step's rate."""
     decays = by_role(dict.fromkeys(MATRICES, optim.weight_decay), roles)
     coupled = optim.name == "adam"
@@ -29,11 +30,19 @@ def optimizer(optim: Optim, model: Model, roles: Roles) -> optax.GradientTransfo
     )
 
 
-def adam(optim: Optim) -> optax.GradientTransformation:
+def update_size(optim: Optim, state: Any, updates: optax.Updates) -> ArrayLike:
+    """Finite if the update is. For a known rule, the norm that clipping takes anyway bounds it."""
+    if optim.name not in OPTIMIZERS.built_in:
+        return optax.tree.norm(updates)
+    scales = 1 + optim.embedding_lr_scale + optim.output_lr_scale + optim.vector_lr_scale
+    return optim.lr * scales * (1 + state["clip"] + optim.weight_decay)
+
+
+def adam(optim: Optim) -> Transformation:
     return optax.adam(optim.lr, optim.b1, optim.b2, optim.eps, nesterov=optim.nesterov)
 
 
-def muon(optim: Optim, roles: Roles) -> optax.GradientTransformation:
+def muon(optim: Optim, roles: Roles) -> Transformation:
     """Muon on hidden matrices, all layers at once, and Adam on the rest."""
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
     orthogonalised = optax.chain(
@@ -78,26 +87,30 @@ def by_role(values: Mapping[Any, ArrayLike], roles: Roles) -> optax.Params:
     def value(role: Any) -> ArrayLike:
         if isinstance(role, str):
             return values.get(role, 0)
-        return sum(jnp.where(role == name, v, 0) for name, v in values.items() if name in role)
+        result: ArrayLike = 0.0
+        for name, own in values.items():
+            result = jnp.where(role == ROLES.index(name), own, result)
+        return result
 
     return jax.tree.map(value, roles)
 
 
-def clip_by_norm(limit: float) -> optax.GradientTransformation:
-    """A limit of 0 is none."""
+def clip_by_norm(limit: float) -> Transformation:
+    """A limit of 0 is none. Its state is the last norm."""
 
-    def clipped(grads: optax.Updates, params: optax.Params | None) -> optax.Updates:
+    def update(grads: optax.Updates, state: Any, params: Any = None) -> tuple[Any, Any]:
         norm = optax.tree.norm(grads)
-        return optax.tree.scale(jnp.where((limit > 0) & (norm > limit), limit / norm, 1), grads)
+        factor = jnp.where((limit > 0) & (norm > limit), limit / norm, 1)
+        return optax.tree.scale(factor, grads), norm
 
-    return optax.stateless(clipped)
+    return Transformation(lambda params: jnp.float32(0), update)
 
 
-def multiply(factors: optax.Params) -> optax.GradientTransformation:
+def multiply(factors: optax.Params) -> Transformation:
     return optax.stateless(lambda updates, params: optax.tree.mul(updates, factors))
 
 
-def add_params(rate: float, factors: optax.Params) -> optax.GradientTransformation:
+def add_params(rate: float, factors: optax.Params) -> Transformation:
     def added(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         return jax.tree.map(lambda u, p, factor: u + rate * factor * p, updates, params, factors)
 

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from jaxgpt.config import Config
 from jaxgpt.data.packing import Batch
 from jaxgpt.model.gpt import activations_of
-from jaxgpt.model.init import check_shapes, gpt_init, gpt_specs, label
+from jaxgpt.model.init import check_shapes, gpt_init, gpt_roles, label
 from jaxgpt.model.layers import numpy_rules
-from jaxgpt.model.specs import Params, map_specs
+from jaxgpt.model.specs import Params
 from jaxgpt.training.loss import Loss, checked_rows, total_loss, unless_unknown
 from jaxgpt.training.metrics import METRICS, Metrics, Step
-from jaxgpt.training.optimizers import Roles, optimizer
+from jaxgpt.training.optimizers import Roles, optimizer, update_size
 from jaxgpt.training.recipe import Recipe
 from jaxgpt.training.schedules import learning_rate
 
@@ -76,16 +76,17 @@ def train_step(
     grads, sums, maxima = accumulate(state, batch)
     tokens = sums["tokens"]
     grads, means = optax.tree.scale(1 / jnp.maximum(tokens, 1), (grads, sums))
-    lr = learning_rate(recipe.optim, state.step, recipe.steps)
+    optim = replace(recipe.optim, lr=learning_rate(recipe.optim, state.step, recipe.steps))
+    roles = gpt_roles(recipe.model) if roles is None else roles
 
-    finite = ~state.diverged & jnp.isfinite(means["loss"] + optax.tree.norm(grads))
-    chain = optimizer_of(recipe, lr, roles)
-    updates, moments = chain.update(grads, state.optimizer, state.params)
-    finite &= jnp.isfinite(optax.tree.norm(updates))
+    updates, moments = optimizer(optim, recipe.model, roles).update(
+        grads, state.optimizer, state.params
+    )
+    finite = ~state.diverged & jnp.isfinite(means["loss"] + update_size(optim, moments, updates))
     params = optax.apply_updates(state.params, updates)
     params = optax.tree.where(finite & (tokens > 0), params, state.params)
 
-    metrics = Metrics({"loss": means["loss"], "lr": lr} | means | {"tokens": tokens} | maxima)
+    metrics = Metrics({"loss": means["loss"], "lr": optim.lr} | means | {"tokens": tokens} | maxima)
     metrics |= measure(Step(recipe.model, state.params, grads, updates, {}), recipe.log, None)
     return State(params, moments, state.step + finite, ~finite, recipe), metrics
 
@@ -97,12 +98,6 @@ def one_pass(state: State, batch: Batch) -> Totals:
 
 
 compiled_step = jax.jit(functools.partial(train_step, accumulate=one_pass))
-
-
-def optimizer_of(recipe: Recipe, lr: Any, roles: Roles = None) -> optax.GradientTransformation:
-    if roles is None:
-        roles = map_specs(lambda spec: spec.role, gpt_specs(recipe.model))
-    return optimizer(replace(recipe.optim, lr=lr), recipe.model, roles)
 
 
 def measure(step: Step, log: tuple[str, ...], over_passes: str | None) -> dict[str, Array]:
@@ -134,7 +129,7 @@ def measure_pass(state: State, loss: Loss) -> tuple[dict[str, Array], dict[str, 
 def initial_state(recipe: Recipe, params: Params | None = None) -> State:
     if params is None:
         params = gpt_init(jax.random.key(recipe.seed), recipe.model)
-    moments = optimizer_of(recipe, recipe.optim.lr).init(params)
+    moments = optimizer(recipe.optim, recipe.model, gpt_roles(recipe.model)).init(params)
     return State(params, moments, jnp.int32(0), jnp.bool_(False), recipe)
 
 
