@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxgpt.accel.rewrite import Rule
 
@@ -19,19 +21,29 @@ Axes = Sequence[int]
 MAX_ONE_HOT = 1024
 
 
-def barrier(x: Array) -> Array:
-    """Have XLA write `x` out. Without the extra axis it would keep a transposed layout."""
-    return lax.optimization_barrier(x[None])[0]
-
-
 def cpu_rules(inlined: Inlined) -> dict[str, Rule]:
     rules: dict[str, Rule] = {"dot_general": functools.partial(product, inlined)}
     if inlined != "nothing":
-        rules |= {"reduce_sum": functools.partial(total, inlined), "reduce_max": maximum}
-        rules |= {"div": quotient}
+        rules["reduce_sum"] = functools.partial(total, inlined)
+        rules |= {"reduce_max": maximum, "div": quotient}
     if inlined != "products":
-        rules |= {"stack": stacked}
+        rules["stack"] = stacked
     return rules
+
+
+def barrier(x: Array) -> Array:
+    """Have XLA write `x` out. Without the extra axis it would keep a transposed layout."""
+    return lax.reshape(lax.optimization_barrier(lax.reshape(x, (1, *x.shape))), x.shape)
+
+
+def matmul(x: Array, y: Array) -> Array:
+    """`x @ y`. The rules keep to `lax`, which traces several times faster than `jnp`."""
+    batch = tuple(range(x.ndim - 2))
+    return lax.dot_general(x, y, (((x.ndim - 1,), (y.ndim - 2,)), (batch, batch)))
+
+
+def flipped(x: Array) -> Array:
+    return lax.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 def product(
@@ -39,37 +51,37 @@ def product(
     a: Array,
     b: Array,
     *,
-    dimension_numbers: Any,
-    preferred_element_type: Any,
-    **_: Any,
+    dimension_numbers: tuple[tuple[Axes, Axes], tuple[Axes, Axes]],
+    preferred_element_type: DTypeLike | None,
+    **_: object,
 ) -> tuple[Array, Array, Array]:
     """Any product as [..., M, K] @ [..., K, N]. A CPU's products are exact at any `precision`."""
     (inner_a, inner_b), (batch_a, batch_b) = dimension_numbers
     free_a = [i for i in range(a.ndim) if i not in (*inner_a, *batch_a)]
     free_b = [i for i in range(b.ndim) if i not in (*inner_b, *batch_b)]
-    batch, rows = ([a.shape[i] for i in axes] for axes in (batch_a, free_a))
-    columns = [b.shape[i] for i in free_b]
-    M, N = math.prod(rows), math.prod(columns)
+    shape = [*(a.shape[i] for i in (*batch_a, *free_a)), *(b.shape[i] for i in free_b)]
     dtype = preferred_element_type or jnp.result_type(a, b)
-    a, b = (through_matrix(x, len(batch)) for x in (a, b))
-    x = as_matrices(a, batch_a, free_a, inner_a).astype(dtype)
-    y = as_matrices(b, batch_b, inner_b, free_b).astype(dtype)
+    a, b = (through_matrix(x, len(batch_a)) for x in (a, b))
+    x = lax.convert_element_type(as_matrices(a, batch_a, free_a, inner_a), dtype)
+    y = lax.convert_element_type(as_matrices(b, batch_b, inner_b, free_b), dtype)
     # A gradient has its left factor transposed. The product's transpose may then move less data.
-    transposed = bool(free_a and inner_a) and inner_a[0] < free_a[0]
-    swap = transposed and (
-        inlined == "products" or N < M or (bool(free_b) and inner_b[0] > free_b[0])
-    )
-    x, y = (y.mT, x.mT) if swap else (x, y)
-    if inlined != "nothing" and batch and x.shape[-2] == 1:
+    transposed = precedes(inner_a, free_a)
+    cheaper = inlined == "products" or y.shape[-1] < x.shape[-2] or precedes(free_b, inner_b)
+    x, y = (flipped(y), flipped(x)) if transposed and cheaper else (x, y)
+    if inlined != "nothing" and batch_a and x.shape[-2] == 1:
         result = (x.mT * y).sum(-2, keepdims=True)  # One query per head: several times faster so.
     elif inlined == "products":
         result = written_out(x, y)
     elif transposed and jax.__version_info__ < (0, 11):
         # Its fast kernels need an upright left factor, and XLA would fold the transpose back in.
-        result = barrier(barrier(x) @ barrier(y))
+        result = barrier(matmul(barrier(x), barrier(y)))
     else:
-        result = x @ y
-    return (result.mT if swap else result).reshape(*batch, *rows, *columns), a, b
+        result = matmul(x, y)
+    return lax.reshape(flipped(result) if transposed and cheaper else result, shape), a, b
+
+
+def precedes(first: Axes, second: Axes) -> bool:
+    return bool(first and second) and first[0] < second[0]
 
 
 def through_matrix(x: Array, batch: int) -> Array:
@@ -79,18 +91,17 @@ def through_matrix(x: Array, batch: int) -> Array:
     """
     if x.ndim <= batch + 2:
         return x
-    return barrier(x.reshape(*x.shape[:batch], -1, x.shape[-1])).reshape(x.shape)
+    matrices = (*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1])
+    return lax.reshape(barrier(lax.reshape(x, matrices)), x.shape)
 
 
 def as_matrices(x: Array, batch: Axes, rows: Axes, columns: Axes) -> Array:
     """Axes are merged before they are swapped: XLA transposes only a matrix quickly."""
-    swapped = bool(rows and columns) and columns[0] < rows[0]
-    groups = (columns, rows) if swapped else (rows, columns)
-    sizes = (math.prod(x.shape[i] for i in group) for group in groups)
-    matrices = x.transpose(*batch, *groups[0], *groups[1]).reshape(
-        *(x.shape[i] for i in batch), *sizes
-    )
-    return matrices.mT if swapped else matrices
+    first, second = (columns, rows) if precedes(columns, rows) else (rows, columns)
+    groups = [*([i] for i in batch), first, second]
+    sizes = [math.prod(x.shape[i] for i in group) for group in groups]
+    matrices = lax.reshape(lax.transpose(x, (*batch, *first, *second)), sizes)
+    return flipped(matrices) if precedes(columns, rows) else matrices
 
 
 def written_out(x: Array, y: Array) -> Array:
@@ -100,45 +111,46 @@ def written_out(x: Array, y: Array) -> Array:
     """
     K, N = y.shape[-2:]
     inner, columns = (-size % min(16, 1 << (size - 1).bit_length()) for size in (K, N))
-    leading = [(0, 0)] * (x.ndim - 2)
-    x = jnp.pad(x, [*leading, (0, 0), (0, inner)]) if inner else x
-    y = jnp.pad(y, [*leading, (0, inner), (0, columns)]) if inner or columns else y
-    return barrier(barrier(x) @ barrier(y))[..., :N]
+
+    def padded(x: Array, *more: int) -> Array:
+        sides = [(0, n, 0) for n in (*[0] * (x.ndim - 2), *more)]
+        return barrier(lax.pad(x, np.zeros((), x.dtype), sides) if any(more) else x)
+
+    result = barrier(matmul(padded(x, 0, inner), padded(y, inner, columns)))
+    return lax.slice_in_dim(result, 0, N, axis=-1) if columns else result
 
 
-def total(inlined: Inlined, x: Array, *, axes: tuple[int, ...], **_: Any) -> Array | None:
+def total(inlined: Inlined, x: Array, *, axes: Axes, **_: object) -> Array | None:
     """XLA's own sums are quick only along the rows of a matrix. Down columns, multiply by ones."""
-    if x.dtype != jnp.float32 or not axes or axes != tuple(range(axes[0], axes[-1] + 1)):
+    if x.dtype != jnp.float32 or not axes or tuple(axes) != tuple(range(axes[0], axes[-1] + 1)):
         return None
-    before, along, after = (
-        x.shape[: axes[0]],
-        x.shape[axes[0] : axes[-1] + 1],
-        x.shape[axes[-1] + 1 :],
-    )
-    length, columns = math.prod(along), math.prod(after)
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    rows, length, columns = map(math.prod, (before, [x.shape[i] for i in axes], after))
     if length > 1 and columns == 1 and len(before) > 1:
-        return x.reshape(-1, length).sum(-1).reshape(*before, *after)
-    if length < 2 or columns == 1 or math.prod(before) > 8 * length:
+        return lax.reshape(lax.reduce_sum(lax.reshape(x, (rows, length)), [1]), (*before, *after))
+    if length < 2 or columns == 1 or rows > 8 * length:
         return None
     # Two rows of them, or XLA would turn the product back into a sum.
-    ones, x = barrier(jnp.ones((*before, 2, length), x.dtype)), x.reshape(*before, length, columns)
-    summed = written_out(ones, x) if inlined == "products" else barrier(ones @ barrier(x))
-    return summed[..., 0, :].reshape(*before, *after)
+    ones = barrier(lax.full((*before, 2, length), 1, x.dtype))
+    x = lax.reshape(x, (*before, length, columns))
+    summed = written_out(ones, x) if inlined == "products" else barrier(matmul(ones, barrier(x)))
+    return lax.reshape(lax.slice_in_dim(summed, 0, 1, axis=-2), (*before, *after))
 
 
-def maximum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array | None:
+def maximum(x: Array, *, axes: Axes, **_: object) -> Array | None:
     """XLA's own maximum minds NaN one number at a time; of integers it takes a vector at once."""
-    kept = x.ndim - len(axes)
-    if x.dtype != jnp.float32 or not x.size or axes != tuple(range(kept, x.ndim)):
+    kept = x.shape[: x.ndim - len(axes)]
+    if x.dtype != jnp.float32 or not x.size or tuple(axes) != tuple(range(len(kept), x.ndim)):
         return None
 
     def ordered(bits: Array) -> Array:
         """Between a float's bits and an integer of the same rank, both ways."""
-        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+        sign = lax.shift_right_arithmetic(bits, np.int32(31))
+        return lax.bitwise_xor(bits, lax.bitwise_and(sign, np.int32(0x7FFFFFFF)))
 
-    rows = lax.bitcast_convert_type(x.reshape(math.prod(x.shape[:kept]), -1), jnp.int32)
-    largest = lax.bitcast_convert_type(ordered(ordered(rows).max(-1)), jnp.float32)
-    return largest.reshape(x.shape[:kept])
+    rows = lax.reshape(x, (math.prod(kept), x.size // math.prod(kept)))
+    largest = ordered(lax.reduce_max(ordered(lax.bitcast_convert_type(rows, jnp.int32)), [1]))
+    return lax.reshape(lax.bitcast_convert_type(largest, jnp.float32), kept)
 
 
 def stacked(*layers: Array, axis: int) -> Array | None:
@@ -149,11 +161,16 @@ def stacked(*layers: Array, axis: int) -> Array | None:
 def quotient(x: Array, y: Array) -> Array | None:
     """One division for each row, as in a softmax, rather than one for each number."""
     by_rows = x.dtype == jnp.float32 and y.size < x.size
-    return x * (1 / y) if by_rows else None
+    return lax.mul(x, lax.div(np.float32(1), y)) if by_rows else None
 
 
 def add_rows(
-    table: Array, ids: Array, rows: Array, *, dimension_numbers: Any, **_: Any
+    table: Array,
+    ids: Array,
+    rows: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    **_: object,
 ) -> Array | None:
     """The gradient of `table[ids]` as a product. On an accelerator, colliding scatters crawl."""
     numbers, leading = dimension_numbers, tuple(range(table.ndim - 2))

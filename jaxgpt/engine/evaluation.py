@@ -1,6 +1,5 @@
 """The loss over every token of a split, for one model or for a cohort."""
 
-import math
 import operator
 from collections.abc import Iterator
 
@@ -18,7 +17,7 @@ from jaxgpt.config import Model
 from jaxgpt.data.batches import PORTION_TOKENS, every_token, pad, portions, row_width
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.packing import Batch
-from jaxgpt.model.init import count_parameters
+from jaxgpt.model.init import count_parameters, gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import pinned
 from jaxgpt.training.loss import Objective, total_loss
@@ -82,11 +81,22 @@ class Evaluator:
         block = jax.tree.map(lambda x: x.reshape(-1, self.rows, self.width), whole)
         return self.layout.put_rows(block), -(-len(rows.inputs) // self.rows)
 
+    def program(self, params: Params) -> Program:
+        tokens, cohort = self.rows * self.width, is_cohort(params)
+        return Program(
+            block_losses, self.layout.tuning(self.model, self.parameters, tokens, cohort)
+        )
+
+    def compile(self) -> None:
+        """For one model, ahead of its first use."""
+        params = self.layout.placed(gpt_shapes(self.model))
+        model = jax.tree.map(np.float32, self.model)
+        for block in self.laid_out[:1]:
+            self.program(params).lower(params, model, *block, layout=self.layout).compile()
+
     def total(self, params: Params, model: Model | None, block: Batch, passes: int) -> NDArray:
-        tokens = math.prod(block.inputs.shape[1:])
-        tuning = self.layout.tuning(self.model, self.parameters, tokens, is_cohort(params))
         model = jax.tree.map(np.float32, model or self.model)
-        losses = Program(block_losses, tuning)(params, model, block, passes, layout=self.layout)
+        losses = self.program(params)(params, model, block, passes, layout=self.layout)
         return np.asarray(losses).sum(axis=-1, dtype=np.float64)
 
     def __call__(self, params: Params, model: Model | None = None) -> NDArray[np.float64]:

@@ -10,12 +10,15 @@ from jaxgpt.errors import UserError
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.parts import Pinned
 
+PASSED: set[object] = set()
+
 
 def check_for_leaks(trainer: Trainer) -> None:
     """Change half a row, and see that a plugin's loss on the other half stays as it is."""
     model, evaluator = trainer.model, trainer.validate
     mixers = [name for name in (model.block, model.attention) if isinstance(name, Pinned)]
-    if not mixers or evaluator.width < 2:
+    case = (jax.tree.structure(model), evaluator.split.boundaries is None)
+    if not mixers or evaluator.width < 2 or case in PASSED:
         return
     shapes = gpt_shapes(model)
     zeros = jax.tree.map(lambda x: np.zeros((*trainer.recipe.seed.shape, *x.shape)), shapes)
@@ -37,3 +40,4 @@ def check_for_leaks(trainer: Trainer) -> None:
                 f"the plugin {mixers[0].partition('@')[0]!r} lets a token see {what}, so its loss "
                 "would be false; keep to the mask, or start afresh where view.positions is 0"
             )
+    PASSED.add(case)

@@ -9,7 +9,6 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,14 +34,14 @@ REHEARSAL = {"float32": 5e-5, "bfloat16": 3e-2}
 SCORING = 1e-4
 MAX_SIGNATURE = 128
 
-Rehearsals = dict[Any, NDArray]
-"""Those already made, so that a study makes one for all of its seeds and rates."""
+
+SOURCES = sorted(f for name in COMPUTING for f in Path(__file__).parents[1].glob(f"{name}/*.py"))
 
 
 def source_hash() -> str:
-    root = Path(__file__).parents[1]
-    files = sorted(file for package in COMPUTING for file in (root / package).glob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    return hashlib.sha256(
+        b"".join(file.read_bytes() for file in SOURCES if file.exists())
+    ).hexdigest()
 
 
 # A file that is edited later may or may not have been reloaded, so both states count.
@@ -53,6 +52,14 @@ def code_hash() -> str:
     options = sorted((k, str(v)) for k, v in jax.config.values.items() if JAX_OPTIONS.search(k))
     facts = IMPORTED, source_hash(), jax.__version__, optax.__version__, options
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass
+class Rehearsals:
+    """What one command has found out, so that a study rehearses once for all seeds and rates."""
+
+    code: str = dataclasses.field(default_factory=code_hash)
+    figures: dict[object, NDArray] = dataclasses.field(default_factory=dict)
 
 
 def plugins(parts: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -103,16 +110,16 @@ def rehearse(trainer: Trainer, known: Rehearsals) -> NDArray:
     optim = replace(recipe.optim, lr=each(0.003), eps=recipe.optim.eps + np.float32(1e-3))
     recipe = dataclasses.replace(recipe, seed=each(1, np.uint32), optim=optim)
     numbers, structure = jax.tree.flatten(recipe)
-    key = (structure, np.array(numbers, float).tobytes())
-    if key in known:
-        return known[key]
+    key = (structure, np.array(numbers, float).tobytes(), trainer.config.train, trainer.data)
+    if key in known.figures:
+        return known.figures[key]
     state, feed = trainer.fresh(recipe), trainer.feed([0] * members, 0, 1)
     before = stirred(layout.fetch(state.params), trainer.model)
     state, figures = state._replace(params=layout.put_weights(jax.tree.map(np.copy, before))), []
     for step in (0, int(0.8 * trainer.config.train.steps)):
         state = state._replace(step=layout.put_weights(each(step, np.int32)))
         state, metrics = trainer.advance(state, feed)
-        first = {name: np.reshape(x, (members, -1))[:, 0] for name, x in metrics.items()}
+        first = {name: np.asarray(x).reshape(members, -1)[:, 0] for name, x in metrics.items()}
         figures += [np.log(first.pop("lr") + 1e-30), *first.values()]
     after = jax.device_get(layout.fetch(state.params))
     specs = jax.tree.leaves(gpt_specs(trainer.model), is_leaf=is_spec)
@@ -124,14 +131,14 @@ def rehearse(trainer: Trainer, known: Rehearsals) -> NDArray:
                 sums += [x.sum(-1, dtype=float) for x in (old * old, moved * moved, old * moved)]
         # The size of the weights and of the update, and their angle, which shows weight decay.
         figures += [*np.log(sums[:2]) / 20, sums[2] / np.sqrt(sums[0] * sums[1]) / 10]
-    known[key] = np.transpose(figures)
-    return known[key]
+    known.figures[key] = np.transpose(figures)
+    return known.figures[key]
 
 
 def fingerprints(trainer: Trainer, known: Rehearsals) -> list[Fingerprint]:
-    code, parts = code_hash(), plugins(parts_in_use(trainer.config))
+    parts = plugins(parts_in_use(trainer.config))
     rows = rehearse(trainer, known).round(7).tolist()
-    return [Fingerprint(code, parts, row) for row in rows]
+    return [Fingerprint(known.code, parts, row) for row in rows]
 
 
 def computes_alike(
@@ -149,7 +156,7 @@ def computes_alike(
     elif steps := first_losses.shape[1]:
         feed = trainer.feed(trainer.seeds, 0, steps)
         _, metrics = trainer.advance(trainer.fresh(trainer.recipe), feed)
-        losses = np.reshape(metrics["loss"], (len(trainer.seeds), -1))[:count, :steps]
+        losses = np.asarray(metrics["loss"]).reshape(len(trainer.seeds), -1)[:count, :steps]
         calm = first_losses[:count] < 2 * first_losses[:count, :1]  # A blow-up is chaotic.
         if not agree(losses[calm], first_losses[:count][calm], max(tolerance, 1e-3)):
             return False

@@ -70,6 +70,7 @@ class Trainer:
     ) -> None:
         # The member with the most dropout stands for all, since it needs the most.
         self.config = config = resolved(max(configs, key=lambda member: member.model.dropout))
+        self.data = config.data, dataset.digest
         self.layout = layout = layout or Layout()
         self.seeds = [member.seed for member in configs]
         self.cohort = len(configs) > 1

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import msgspec
@@ -46,7 +47,7 @@ class Driver:
         rehearsals: replay.Rehearsals | None = None,
     ) -> None:
         self.trainer, self.checkpoints, self.history = trainer, checkpoints, history
-        self.rehearsals = {} if rehearsals is None else rehearsals
+        self.rehearsals = rehearsals or replay.Rehearsals()
 
     def start(self, until: int, params: Params | None = None, fresh_start: bool = True) -> None:
         """From the newest whole checkpoint; else from `params`, or from fresh ones.
@@ -64,7 +65,10 @@ class Driver:
             losses = first["loss"] if fresh_start else first["loss"][:, :0]
             verify(trainer, progress, arrays.get("best", arrays["params"]), losses, self.rehearsals)
         if step < until and progress[0].fingerprint is None:
-            taken = replay.fingerprints(trainer, self.rehearsals)
+            with ThreadPoolExecutor(1) as pool:  # XLA leaves a core idle while it compiles.
+                if not trainer.cohort:
+                    pool.submit(trainer.validate.compile)
+                taken = replay.fingerprints(trainer, self.rehearsals)
             for member, fingerprint in zip(progress, taken, strict=True):
                 member.fingerprint = fingerprint
         if arrays is None:
@@ -120,7 +124,7 @@ def verify(
     rehearsals: replay.Rehearsals,
 ) -> None:
     """Raise `Stale`, or bring the hashes in `progress` up to date."""
-    code, earlier = replay.code_hash(), progress[0].fingerprint
+    code, earlier = rehearsals.code, progress[0].fingerprint
     if replay.is_current(earlier, trainer.config, code):
         return
     parts = parts_in_use(trainer.config)

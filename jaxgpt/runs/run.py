@@ -131,9 +131,7 @@ class Run:
             raise unknown("split", name, SPLITS)
         data_hash = RunDirectory(self.path).manifest()["data_hash"]
         if data_hash is None:
-            raise UserError(
-                f"{self.path} was made elsewhere and has no data of its own; name a file to evaluate on"
-            )
+            raise UserError(f"{self.path} has no data of its own; name a file to evaluate on")
         dataset = load_dataset(self.config.data, self.tokenizer, any_lines=True)
         if dataset.digest != data_hash:
             raise UserError(

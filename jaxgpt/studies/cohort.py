@@ -151,9 +151,7 @@ class CohortFolder:
         """Train to the end, or until there are `signals`. `advance` is told of steps taken."""
         driver, count = self.driver(rehearsals), len(self.cohort.members)
         trainer, steps = driver.trainer, self.resolved.train.steps
-        if self.resolved not in rehearsals:
-            check_for_leaks(trainer)
-            rehearsals[self.resolved] = np.empty(0)
+        check_for_leaks(trainer)
         driver.start(steps)
         advance(count * trainer.step)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from jaxgpt.accel import hosts
 from jaxgpt.accel.placement import Capacity
-from jaxgpt.engine.replay import Rehearsals, code_hash
+from jaxgpt.engine.replay import Rehearsals
 from jaxgpt.runs.directory import environment, read_manifest, upgrade
 from jaxgpt.storage.files import STAMP, is_marker, own, write_json, write_whole
 from jaxgpt.storage.migrations import began_in_format_1
@@ -35,7 +35,7 @@ class StudyDirectory:
     def __init__(self, path: Path, quiet: bool = False) -> None:
         self.path, self.quiet = path, quiet
         self.capacity = Capacity.here()
-        self.rehearsals: Rehearsals = {}
+        self.rehearsals = Rehearsals()
         self.trained = 0
 
     @contextlib.contextmanager
@@ -63,7 +63,7 @@ class StudyDirectory:
 
         Nothing is removed, so undoing an edit brings the earlier results back.
         """
-        stored, code = read_plan(self.path), code_hash()
+        stored, code = read_plan(self.path), self.rehearsals.code
         missing, stale, retrained = {job.run for job in jobs}, {}, 0
         folders = [(folder.is_current(code), folder) for folder in self.folders(stored, jobs)]
         for current, folder in sorted(folders, key=lambda pair: not pair[0]):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.data.dataset import load_dataset
 from jaxgpt.engine.progress import Stretch
-from jaxgpt.engine.replay import code_hash
+from jaxgpt.engine.replay import Rehearsals
 from jaxgpt.errors import UserError
 from jaxgpt.parts import resolved
 from jaxgpt.runs.directory import read_manifest
@@ -87,7 +87,8 @@ def extract(study: str | Path, run: str | None = None, *, out: str | Path) -> Ru
     folder = CohortFolder(path, cohort, dataset, resolved(config))
     if not folder.finished:
         raise UserError(f"the run {run} has not finished; repeat the study's command first")
-    if not folder.is_current(code_hash()) and not folder.replays({}, write=False):
+    rehearsals = Rehearsals()
+    if not folder.is_current(rehearsals.code) and not folder.replays(rehearsals, write=False):
         raise UserError(
             f"a plugin's or jaxgpt's code has changed what the run {run} computes; undo that, or "
             "repeat the study's command"

@@ -31,7 +31,7 @@ def workers_per_device(folders: Sequence[CohortFolder], capacity: Capacity) -> i
         workers = min(workers, MAX_PROGRAMS // PROGRAMS_PER_COHORT)
     needed = estimate(largest)
     if memory.may_not_fit(workers * needed):
-        needed = max(needed, largest.driver({}).trainer.step_bytes())
+        needed = max(needed, largest.driver(Rehearsals()).trainer.step_bytes())
     return max(min(workers, memory.available_bytes() // (2 * needed)), 1)
 
 
