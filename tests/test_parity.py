@@ -11,8 +11,6 @@ import pytest
 import jaxgpt
 from experiments import replay
 from jaxgpt.data.tokenizers import CharTokenizer, WordTokenizer
-from jaxgpt.model.attention import attention_weights
-from jaxgpt.model.gpt import causal_view, features
 
 TOKENIZERS = {"letter": CharTokenizer, "word": WordTokenizer}
 TWO_LAYERS = {"model": {"layers": 2, "width": 8, "heads": 2, "context": 8}, "train.steps": 80}
@@ -114,10 +112,8 @@ def test_tinygpt_probabilities_and_attention(trained):
 
     @jax.jit
     def look(params):
-        view = causal_view(len(ids))
-        _, seen = features(params, ids[None], view, model)
-        weights = attention_weights(seen.queries[0], seen.cache[0][0], view.mask, model)
-        return jax.nn.softmax(jaxgpt.gpt_apply(params, ids, model)), weights[0, 0]
+        logits, activations = jaxgpt.gpt_apply(params, ids, model, capture=True)
+        return jax.nn.softmax(logits), activations["attention"][0, 0]
 
     probabilities, attention = jax.device_get(look(params))
     assert_close(probabilities, forward["probs"])

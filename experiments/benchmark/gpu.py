@@ -58,7 +58,7 @@ def parts(
     )
     train = [*JAXGPT, "train", "--json", "--sample.count=0"]
     free = {"XLA_FLAGS": "--xla_gpu_exclude_nondeterministic_ops=false"}
-    tests = [sys.executable, "-m", "pytest", "-q", HERE.parents[1] / "tests/training/test_gpu.py"]
+    tests = [sys.executable, "-m", "pytest", "-q", HERE.parents[1] / "tests/accel/test_gpu.py"]
     return {
         "gpt2": (90, [*train, "--preset=gpt2", *flags(gpt2)], {}),
         "tests": (100, tests, {}),

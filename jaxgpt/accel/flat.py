@@ -33,11 +33,11 @@ def has_structure(node: Any, tree: Any) -> bool:
 class Flat:
     """Converts between trees like the parameters and vectors, if that is safe and worth it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, sharded: bool = False) -> None:
         self.shapes, self.tree = jax.tree.flatten(gpt_shapes(recipe.model))
         self.sizes = [shape.size for shape in self.shapes]
         small = sum(self.sizes) <= MAX_PARAMETERS and not recipe.log  # Metrics read trees.
-        self.on = small and treats_all_alike(recipe)
+        self.on = small and not sharded and treats_all_alike(recipe)
         roles = list(map(ROLES.index, jax.tree.leaves(gpt_roles(recipe.model))))
         self.roles = jnp.asarray(np.repeat(roles, self.sizes), jnp.int32) if self.on else None
 

@@ -22,7 +22,7 @@ def run_stretch(state: State, feed: Feed, *, layout: Layout) -> tuple[State, Met
     """Take `feed.steps` steps. Each metric has room for MAX_STEPS, after an axis of any members."""
 
     def member(state: State, batch: Batch) -> tuple[State, Metrics]:
-        flat = Flat(state.recipe)
+        flat = Flat(state.recipe, bool(layout.sharded))
         run = functools.partial(run_steps, feed._replace(batch=batch), layout, flat)
         return flat.around(run, state)
 

@@ -102,10 +102,13 @@ class Trainer:
             memory.check_fits(self.step_bytes())
 
     def step_bytes(self) -> int:
-        state, feed = self.layout.placed(self.shapes()), self.feed(self.seeds, 0, 1)
-        step = memory.compiled_bytes(self.program.lower(state, feed, layout=self.layout))
+        step = memory.compiled_bytes(self.lowered())
         best = 4 * len(self.seeds) * self.parameters * self.keeps_best
         return self.layout.sharing_memory * (step + best)
+
+    def lowered(self) -> jax.stages.Lowered:
+        state, feed = self.layout.placed(self.shapes()), self.feed(self.seeds, 0, 1)
+        return self.program.lower(state, feed, layout=self.layout)
 
     @property
     def program(self) -> Program:

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.model.attention import causal_view
-from jaxgpt.model.gpt import features, unembed
 
 RATES = {"adamw": 0.003, "muon": 0.01, "sgd": 0.02}
 
@@ -29,8 +27,8 @@ def movement(width, optimizer, mup):
 
     @jax.jit
     def activations(params):
-        x, _ = features(params, batch.inputs, causal_view(16), config.model)
-        return x, unembed(params, x, config.model)
+        logits, captured = jaxgpt.gpt_apply(params, batch.inputs, config.model, capture=True)
+        return captured["residual"], logits
 
     state = jaxgpt.init_state(config)
     before = activations(state.params)

@@ -95,7 +95,7 @@ def test_a_damaged_side_file_is_named(newest, name, content):
     [
         ("config.toml", "layers = 1", "layers = 2", "does not hold the model"),
         ("config.toml", "\ntied = false", "\ntied = true", "does not hold the model"),
-        ("manifest.json", '"format": 1', '"format": 99', "upgrade jaxgpt"),
+        ("manifest.json", '"format": 2', '"format": 99', "upgrade jaxgpt"),
     ],
 )
 def test_a_run_is_never_partly_loaded(newest, name, old, new, message):

@@ -70,11 +70,20 @@ def test_a_config_for_another_model_is_refused(parent):
         jaxgpt.train(jaxgpt.preset("makemore"), "tuned", init=parent.path)
 
 
-def test_another_start_is_refused(cli, parent, tune):
+def test_another_start_is_refused(tune):
     tune("--stop-at", 0)
     jaxgpt.train(jaxgpt.preset("microgpt"), "other", stop_at=0)
     assert "--init differs" in tune(init="other").err
-    assert "--init differs" in cli("train", "--config", "tuned/config.toml", "--out", "tuned").err
+    assert "--init differs" in tune(out="other").err
+
+
+@pytest.mark.parametrize("init", [("--init", "parent"), ()], ids=["repeated", "left out"])
+def test_a_stopped_fine_tune_resumes_once_its_parent_is_gone(cli, parent, tune, init):
+    tune(out="unbroken")
+    tune("--stop-at", 15, init=shutil.copytree(parent.path, "parent"))
+    shutil.rmtree("parent")
+    assert cli("train", "items.txt", *init, "--train.steps", 40, "--out", "tuned").status == 0
+    assert jaxgpt.load("tuned").metrics == jaxgpt.load("unbroken").metrics
 
 
 def test_a_preset_gives_its_recipe_and_not_its_model(parent):

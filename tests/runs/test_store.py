@@ -41,6 +41,14 @@ def test_without_data_or_optimizer_it_says_what_it_lacks(names, params):
         jaxgpt.train(CONFIG, "run")
 
 
+def test_the_result_of_ones_own_loop_is_saved_as_a_run(names, params):
+    saved = jaxgpt.save(params, CONFIG, names.tokenizer, "run")
+    chex.assert_trees_all_equal(jaxgpt.load("run").params, params)
+    assert [s.text for s in jaxgpt.load("run").sample()] == [s.text for s in saved.sample()]
+    with pytest.raises(jaxgpt.UserError, match="shapes"):
+        jaxgpt.save(params, jaxgpt.override(CONFIG, model={"layers": 2}), names.tokenizer, "other")
+
+
 def test_nothing_is_replaced(names, params):
     Path("run").mkdir()
     Path("run/notes").write_text("mine")

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.runs.directory import RunDirectory
 
 TREES = "oak ash elm fir yew pine birch cedar maple rowan alder hazel larch willow poplar spruce"
 BASE = {
@@ -66,9 +65,11 @@ def test_what_a_run_records():
     assert [line["step"] for line in lines] == list(range(1, 61))
     assert [line["step"] for line in lines if "valid_loss" in line] == [25, 50, 60]
     assert [line["lr"] for line in lines] == pytest.approx(np.arange(60, 0, -1) / 6000, abs=1e-8)
-    assert (run.train_loss, run.valid_loss) == (lines[-1]["loss"], lines[-1]["valid_loss"])
+    assert run.valid_loss == lines[-1]["valid_loss"]
+    losses, tokens = ([line[name] for line in lines[-6:]] for name in ("loss", "tokens"))
+    assert run.train_loss == pytest.approx(np.average(losses, weights=tokens))
     manifest = json.loads(Path("run/manifest.json").read_text())
-    assert (manifest["format"], manifest["versions"]["jax"]) == (1, jax.__version__)
+    assert (manifest["format"], manifest["versions"]["jax"]) == (2, jax.__version__)
     assert_same(jaxgpt.train(jaxgpt.configure(config_file="run/config.toml"), "copy"), run)
 
 
@@ -121,16 +122,10 @@ def test_a_constant_schedule_can_be_extended():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(number, monkeypatch):
-    append, handler = RunDirectory.append_metrics, signal.getsignal(number)
-
-    def append_and_signal(*arguments):
-        append(*arguments)
-        os.kill(os.getpid(), number)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="Saved at step"):
-        patch.setattr(RunDirectory, "append_metrics", append_and_signal)
-        jaxgpt.train(configure(), "run")
+def test_a_signal_saves_first(number):
+    handler = signal.getsignal(number)
+    with pytest.raises(KeyboardInterrupt, match="Saved at step"):
+        jaxgpt.train(configure(), "run", callback=lambda run: os.kill(os.getpid(), number))
     assert signal.getsignal(number) == handler
     assert 0 < jaxgpt.load("run").step < 60
     assert_same(jaxgpt.train(configure(), "run"), jaxgpt.train(configure(), "unbroken"))
@@ -144,6 +139,47 @@ def test_divergence_stops_the_run_and_keeps_a_finite_state(keep):
     assert [line["step"] for line in run.metrics] == [1]
     chex.assert_tree_all_finite(jaxgpt.load("run").params)
     assert_same(jaxgpt.train(config, "run"), run)
+
+
+def test_a_run_that_ends_far_above_where_it_began_has_diverged():
+    run = jaxgpt.train(jaxgpt.preset(optim={"lr": 30}), "run")
+    assert np.isfinite(run.metrics[-1]["loss"])
+    assert run.status == jaxgpt.load("run").status == "diverged"
+
+
+def test_overfitting_is_no_divergence():
+    run = jaxgpt.train(configure({"train.steps": 600}), "run")
+    assert run.valid_loss > run.metrics[0]["loss"] + 2
+    assert run.status == "ok"
+
+
+def test_the_training_loss_is_near_that_of_the_training_split():
+    run = jaxgpt.train()
+    assert run.train_loss == pytest.approx(run.evaluate(split="train").loss, abs=0.08)
+
+
+def test_a_callback_sees_the_latest_weights_and_can_stop_the_run():
+    seen = {}
+
+    def callback(run):
+        seen[run.step] = run
+        return run.step >= 30
+
+    stopped = jaxgpt.train(configure(), "run", callback=callback)
+    assert (stopped.status, stopped.step, jaxgpt.load("run").step) == ("stopped", 30, 30)
+    chex.assert_trees_all_equal(seen[20].params, jaxgpt.train(configure(), stop_at=20).params)
+    assert_same(jaxgpt.train(configure(), "run"), jaxgpt.train(configure(), "unbroken"))
+
+
+def test_the_weights_of_chosen_steps_are_kept():
+    config = configure({"train.keep_every": 20, "train.keep": "best"})
+    jaxgpt.train(config, "run", stop_at=30)
+    jaxgpt.train(config, "run")
+    early, stopped = jaxgpt.load("run", step=40), jaxgpt.train(configure(), stop_at=40)
+    chex.assert_trees_all_equal(early.params, stopped.params)
+    assert (early.step, early.valid_loss) == (40, stopped.valid_loss)
+    with pytest.raises(jaxgpt.UserError, match="no weights at step 30; it has 20, 40, 60"):
+        jaxgpt.load("run", step=30)
 
 
 def test_an_empty_split_gives_no_loss_and_a_note(caplog):

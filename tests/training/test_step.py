@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxgpt
+from jaxgpt.model.specs import is_spec
 from jaxgpt.training.optimizers import OPTIMIZERS
 from jaxgpt.training.schedules import SCHEDULES, learning_rate
 
@@ -64,14 +65,17 @@ def test_every_optimizer_learns_scales_by_role_and_decays_only_matrices(name):
     jax.tree.map(check, plain, scaled, decayed, jaxgpt.gpt_specs(configure().model))
 
 
-def test_adamw_with_clipping_equals_plain_optax():
-    config = configure(name="adamw", b1=0.8, b2=0.9, eps=1e-3, weight_decay=0.3, clip=0.5)
+def test_clipping_shortens_only_a_long_gradient():
+    def length(clip):
+        leaves = jax.tree.leaves(movement(name="sgd", lr=1, clip=clip))
+        return np.linalg.norm(np.concatenate(leaves, axis=None))
+
+    assert length(0.01) == pytest.approx(0.01, rel=1e-3)
+    assert length(1000) == length(0) > 0.1
+
+
+def assert_equals_optax(config, optimizer):
     params, ours, _ = take(config, steps=5)
-    mask = jax.tree.map_with_path(lambda path, _: path[-1].key not in ("gain", "bias"), params)
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(0.5),
-        optax.adamw(0.01, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=mask),
-    )
 
     @jax.jit
     def step(params, state):
@@ -84,23 +88,28 @@ def test_adamw_with_clipping_equals_plain_optax():
     chex.assert_trees_all_close(ours, params, atol=1e-5)
 
 
-def test_clipping_shortens_only_a_long_gradient():
-    def length(clip):
-        leaves = jax.tree.leaves(movement(name="sgd", lr=1, clip=clip))
-        return np.linalg.norm(np.concatenate(leaves, axis=None))
-
-    assert length(0.01) == pytest.approx(0.01, rel=1e-3)
-    assert length(1000) == length(0) > 0.1
+def by_role(function):
+    specs = jaxgpt.gpt_specs(configure().model)
+    return jax.tree.map(lambda spec: function(spec.role), specs, is_leaf=is_spec)
 
 
-def test_muon_takes_the_hidden_matrices_and_adam_the_rest():
-    muon, adam = movement(name="muon"), movement(name="adamw")
+def test_adamw_with_clipping_equals_plain_optax():
+    config = configure(name="adamw", b1=0.8, b2=0.9, eps=1e-3, weight_decay=0.3, clip=0.5)
+    mask = by_role(lambda role: role not in ("gain", "bias"))
+    adamw = optax.adamw(0.01, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=mask)
+    assert_equals_optax(config, optax.chain(optax.clip_by_global_norm(0.5), adamw))
 
-    def check(muon, adam, spec):
-        same_signs = (np.sign(muon) == np.sign(adam)).all()
-        assert same_signs == (spec.role != "hidden")
 
-    jax.tree.map(check, muon, adam, jaxgpt.gpt_specs(configure().model))
+@pytest.mark.parametrize("given", [{}, {"nesterov": True}], ids=["Adam", "NAdam"])
+def test_muon_takes_the_hidden_matrices_and_adam_the_rest(given):
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    muon = optax.contrib.muon(
+        0.01, eps=1e-3, muon_weight_dimension_numbers=lambda p: jax.tree.map(lambda _: axes, p)
+    )
+    rules = {True: muon, False: optax.adam(0.01, 0.85, 0.99, 1e-3, **given)}
+    optimizer = optax.partition(rules, by_role(lambda role: role == "hidden"))
+    with jax.numpy_rank_promotion("allow"):
+        assert_equals_optax(configure(name="muon", eps=1e-3, **given), optimizer)
 
 
 def test_bfloat16_keeps_parameters_and_moments_in_float32():
@@ -153,6 +162,25 @@ def test_a_step_that_is_not_finite_changes_nothing():
 def test_an_update_that_overflows_is_not_applied():
     _, after, _ = take(configure(name="adamw", lr=100, weight_decay=1e38))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(after))
+
+
+@pytest.mark.parametrize("function", [jaxgpt.gpt_loss, jax.jit(jaxgpt.gpt_loss)])
+def test_any_negative_target_is_not_scored(function):
+    params, _, [metrics] = take(configure())
+    batch = BATCH._replace(targets=np.where(BATCH.targets < 0, -100, BATCH.targets))
+    assert function(params, batch, configure().model) == pytest.approx(metrics.loss, abs=1e-6)
+
+
+def test_a_batch_with_nothing_to_score_is_no_divergence_and_moves_no_weight():
+    before, _ = jaxgpt.train_step(jaxgpt.init_state(configure()), BATCH)
+    after, metrics = jaxgpt.train_step(before, BATCH._replace(targets=np.full((2, 5), -1)))
+    assert (after.diverged, after.step, metrics.loss, metrics.tokens) == (False, 2, 0, 0)
+    chex.assert_trees_all_equal(after.params, before.params)
+
+
+def test_under_jit_an_unknown_target_gives_no_loss():
+    bad = BATCH._replace(targets=BATCH.inputs + 1)
+    assert np.isnan(jax.jit(jaxgpt.gpt_loss)(take(configure())[0], bad, configure().model))
 
 
 def test_targets_are_checked_on_the_host():

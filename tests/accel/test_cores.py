@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 import jaxgpt
 from jaxgpt.accel import cores
 from jaxgpt.accel.machine import core_count
-from jaxgpt.model import backends
 
 TRAIN = (
     *("train", "--preset", "makemore", "--model.layers", "2", "--model.dropout", "0.1"),
@@ -67,14 +66,6 @@ def test_connecting_undoes_the_division():
         f"import jax, jaxgpt; jaxgpt.setup(); {connect}; jaxgpt.setup(); print(jax.device_count())"
     )
     assert python("-c", script).split()[-1] == "1"
-
-
-@pytest.mark.parametrize(("quota", "limited"), [("50000 100000\n", True), ("max 100000\n", False)])
-def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, limited):
-    monkeypatch.setattr(backends, "CPU_QUOTA", tmp_path / "cpu.max")
-    free = core_count()
-    backends.CPU_QUOTA.write_text(quota)
-    assert core_count() == (1 if limited else free)
 
 
 def test_a_late_setup_says_so(caplog):

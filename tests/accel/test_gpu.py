@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.model import backends
-from jaxgpt.model.attention import attend, causal_view, softmax_attention
+from jaxgpt.accel import kernels
+from jaxgpt.model.attention import attend, softmax_attention
+from jaxgpt.model.layers import causal_view
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -19,8 +20,9 @@ def test_cudnn_attention_equals_the_plain_path(packed, length, head_size):
         jax.random.key(0), (4, 2, 3, length, head_size), jnp.bfloat16
     )
     segments = jnp.arange(length)[None] // jnp.array([[5], [11]]) if packed else None
-    view, model = causal_view(length, segments), jaxgpt.preset().model
-    assert backends.fused_kernel(q) == "cudnn"
+    view = causal_view(length, segments)
+    model = kernels.accelerated(jaxgpt.preset().model, length, packed)
+    assert kernels.fused_kernel(q) == "cudnn"
 
     def outputs(rule):
         mixed, pullback = jax.vjp(rule, q, k, v)

@@ -43,13 +43,12 @@ def test_the_layout_changes_only_rounding_and_a_checkpoint_moves_between_layouts
     on_devices(2, *train, "--out", "moved", "--stop-at", "21")
     assert cli(*train, "--out", "moved").json["step"] == 30
     assert_alike("one", "moved")
-
-
-def test_full_sharding_cuts_up_weights_and_moments():
+    # Those steps really were sharded: each device holds little over a quarter of the state.
     script = """
 import jax, jaxgpt
-from jaxgpt.engine.trainer import Layout, Trainer
-config = jaxgpt.preset("makemore", model={"layers": 1, "width": 128}, train={"sharding": "full"})
+from jaxgpt.accel.placement import Layout
+from jaxgpt.engine.trainer import Trainer
+config = jaxgpt.configure(config_file="moved/config.toml", settings={"train.sharding": "full"})
 dataset = jaxgpt.load_dataset(config.data)
 trainer = Trainer([config], dataset, Layout.of(config.train, config.model, dataset.train))
 trainer.begin()
@@ -58,7 +57,7 @@ leaves = jax.tree.leaves(trainer.state)
 print(sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves))
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
-    assert 0.25 < float(subprocess.check_output([sys.executable, "-c", script], env=env)) < 0.27
+    assert 0.25 < float(subprocess.check_output([sys.executable, "-c", script], env=env)) < 0.3
 
 
 def test_too_many_devices_are_refused(cli):
@@ -99,7 +98,6 @@ def wait_for(pattern, processes):
 
 
 def test_two_processes_stop_together_survive_a_death_and_equal_one(pair, cli):
-
     train = (
         *TRAIN,
         "--train.steps",

@@ -31,7 +31,9 @@ def configure(mode="lines", **changes):
 def stretches(config):
     trainer = Trainer([config], jaxgpt.load_dataset(config.data))
     trainer.begin()
-    losses = np.concatenate([stretch.loss[0] for stretch in trainer.run(config.train.steps)])
+    losses = np.concatenate(
+        [stretch.metrics["loss"][0] for stretch in trainer.run(config.train.steps)]
+    )
     return losses, jax.device_get(trainer.kept)
 
 
