@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.data.reading import END, passages, tidy
-from jaxgpt.data.tokenizers import Tokenizer
+from jaxgpt.data.tokenizer_base import Tokenizer
 from jaxgpt.errors import UserError, require
 
 # A tokenizer.json does not say which token ends a text; these are its usual names.
@@ -72,7 +72,7 @@ class SubwordTokenizer(Tokenizer):
         for batch in bounded(parts):
             leads = [part.goes_on and part.text[:1].isspace() for part in batch]
             texts = [ANCHOR * lead + part.text for part, lead in zip(batch, leads, strict=True)]
-            ids: list[Any] = []
+            ids: list[int | None] = []
             for part, lead, own in zip(batch, leads, self.encode_batch(texts), strict=True):
                 ids += own[len(self.anchor) * lead :]
                 ids += [self.boundary] * part.closed

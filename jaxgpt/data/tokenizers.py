@@ -1,9 +1,9 @@
-"""Text to token ids and back. A tokenizer never alters or drops text silently."""
+"""The plain tokenizers, and finding the one that a config or a stored description names."""
 
 import json
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
-from jaxgpt.data.reading import END, read_text, tidy
+from jaxgpt.data.reading import read_text
+from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
+from jaxgpt.data.tokenizer_base import Tokenizer
 from jaxgpt.errors import UserError, unknown
 
 # A newline, a run of letters, numbers and apostrophes, or any other visible character.
 # Python and PCRE disagree on whether U+180E and U+001C to U+001F are spaces; TinyGPT is PCRE.
 WORD = re.compile(r"\n|(?:[^\W_]|')+|[^\s\u180e]|[\x1c-\x1f]")
-
-
-class Tokenizer(ABC):
-    kind: str
-    vocab_size: int
-    boundary: int | None
-    """The id that stands between the documents of a list."""
-
-    @abstractmethod
-    def encode(self, text: str) -> NDArray:
-        """Ids in the narrowest type that holds the vocabulary."""
-
-    @abstractmethod
-    def decode(self, ids: Sequence[int], before: str = "") -> str:
-        """The text that `ids` add after the text `before`."""
-
-    def tidy(self, text: str) -> str:
-        """What readers and prompts do to text before it is encoded."""
-        return tidy(text)
-
-    def encode_documents(self, documents: Sequence[str]) -> NDArray:
-        """All documents in a row, with a boundary before, between and after them."""
-        return self.encode("\n".join(["", *documents, ""]))
-
-    def encode_stream(self, blocks: Iterable[str]) -> Iterator[NDArray]:
-        """The ids of a long text, a part at a time, with a boundary for each `END`."""
-        return (self.encode(block.replace(END, "\n")) for block in blocks)
-
-    def count_bytes(self, token: int, before: str = "") -> int:
-        """The UTF-8 length of a token's text, after the text `before`."""
-        return len(self.decode([token], before).encode())
-
-    def describe(self) -> dict[str, Any]:
-        """JSON from which `restore_tokenizer` rebuilds it."""
-        return {"kind": self.kind}
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.min_scalar_type(self.vocab_size)
 
 
 class ByteTokenizer(Tokenizer):
@@ -195,8 +158,6 @@ def fixed_tokenizer(data: Data) -> Tokenizer | None:
 
 def fit_tokenizer(data: Data, text: str, training: Iterable[str] | None = None) -> Tokenizer:
     """The tokenizer that `data` names. Pieces cover `text`; BPE learns from `training` alone."""
-    from jaxgpt.data.subwords import BpeTokenizer
-
     if fixed := fixed_tokenizer(data):
         return fixed
     if data.tokenizer == "bpe":
@@ -218,8 +179,6 @@ def read_tokenizer(path: str | Path) -> Tokenizer:
 
 
 def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
-    from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
-
     kind = description["kind"]
     if kind == "byte":
         return ByteTokenizer()
