@@ -1,14 +1,16 @@
 """Named arrays in safetensors files, and the checks that every format needs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from jaxgpt.config import Model
+from jaxgpt.config import Model, flatten
 from jaxgpt.errors import UserError, require
+
+# These change nothing that trained weights compute, in a format without RoPE and muP.
+WITHOUT_EFFECT = ("dropout", "init", "init_std", "base_width", "rope_base")
 
 
 def read_tensors(path: Path) -> tuple[dict[str, NDArray], dict[str, str]]:
@@ -22,7 +24,7 @@ def read_tensors(path: Path) -> tuple[dict[str, NDArray], dict[str, str]]:
         raise UserError(f"cannot read {path} as safetensors ({error}); check the file") from None
 
 
-def write_tensors(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str]) -> None:
+def write_tensors(path: Path, arrays: Mapping[str, ArrayLike], metadata: dict[str, str]) -> None:
     library = require("safetensors", "models")
     # The library writes an array's memory as it lies, which would undo a transpose.
     dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
@@ -35,7 +37,7 @@ def write_tensors(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str
     path.chmod(mode)  # It makes files that only their owner can read.
 
 
-def checked(arrays: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> NDArray:
+def checked(arrays: Mapping[str, ArrayLike], name: str, shape: tuple[int, ...]) -> NDArray:
     """One array as float32, if it is there, finite and of this shape."""
     try:
         with np.errstate(over="ignore"):
@@ -51,12 +53,23 @@ def checked(arrays: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> NDA
     raise UserError(f"the model's array {name!r} {problem}; get or export a whole copy")
 
 
-def check_expressible(model: Model, allowed: Mapping[str, Any], target: str) -> None:
-    """Refuse a model unless each key in `allowed` has one of the values listed there."""
+def check_expressible(model: Model, theirs: Model, free: Collection[str], target: str) -> None:
+    """Refuse a model that differs from `theirs` in any key but the `free` ones.
+
+    So a key that is added later is refused until the format is taught it. An option changes a
+    model only through a plugin's part, which is refused by its own key.
+    """
+    own, wanted = (flatten({"model": one}) for one in (model, theirs))
+    own |= {"model.kv_heads": model.kv_heads, "model.head_size": model.head_size}
+    wanted |= {"model.kv_heads": model.heads, "model.head_size": model.width / model.heads}
+
+    def shown(value: object) -> str:
+        return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
+
     wrong = [
-        f"model.{key} is {getattr(model, key)} and must be {' or '.join(map(str, values))}".lower()
-        for key, values in allowed.items()
-        if getattr(model, key) not in values
+        f"{key} is {shown(own[key])} and must be {shown(value)}"
+        for key, value in wanted.items()
+        if key.removeprefix("model.") not in (*free, *WITHOUT_EFFECT) and own[key] != value
     ]
     if wrong:
         raise UserError(

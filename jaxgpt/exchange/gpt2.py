@@ -64,19 +64,10 @@ FIXED = {
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
 }
-EXPRESSIBLE = {
-    "norm": ["layer"],
-    "activation": list(ACTIVATIONS),
-    "mlp": ["dense"],
-    "attention": ["softmax"],
-    "position": ["learned"],
-    "output_bias": [False],
-    "embedding_norm": [False],
-    "final_norm": [True],
-    "qk_norm": [False],
-    "block": ["transformer"],
-    "norm_place": ["pre"],
-}
+# What an export fills in where a model lacks it.
+NEUTRAL = ("attention_bias", "mlp_bias", "norm_gain", "norm_bias")
+# Settings that an export maps. The others must be GPT-2's, unless they are without effect.
+MAPPED = (*SIZES, *NEUTRAL, "mlp_ratio", "tied", "mup")
 
 
 def read_config(theirs: dict[str, Any]) -> Config:
@@ -130,8 +121,9 @@ def read_params(arrays: dict[str, NDArray], model: Model, vocab_size: int) -> Pa
 
 
 def write_config(model: Model) -> dict[str, Any]:
-    heads = {"kv_heads": [model.heads], "head_size": [model.width / model.heads]}
-    check_expressible(model, EXPRESSIBLE | heads, "GPT-2's architecture")
+    activation = model.activation if model.activation in ACTIVATIONS else " or ".join(ACTIVATIONS)
+    nearest = preset("gpt2", {"model.activation": activation}).model
+    check_expressible(model, nearest, MAPPED, "GPT-2's architecture")
     return {
         "architectures": ["GPT2LMHeadModel"],
         **FIXED,
@@ -145,8 +137,7 @@ def write_config(model: Model) -> dict[str, Any]:
 
 def write_params(params: Params, model: Model) -> dict[str, NDArray]:
     """Gains that the model lacks become ones, and biases zeros."""
-    switches = ("attention_bias", "mlp_bias", "norm_gain", "norm_bias")
-    specs = gpt_specs(msgspec.structs.replace(model, **dict.fromkeys(switches, True)))
+    specs = gpt_specs(msgspec.structs.replace(model, **dict.fromkeys(NEUTRAL, True)))
     neutral = map_specs(lambda s: np.broadcast_to(np.float32(s.role == "gain"), s.shape), specs)
     ours = named(neutral) | named(jax.device_get(params))
     if model.mup:

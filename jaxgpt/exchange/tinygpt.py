@@ -8,8 +8,9 @@ import jax
 import msgspec
 import numpy as np
 import optax
+from numpy.typing import NDArray
 
-from jaxgpt.config import KEYS, Config, Model, override, preset
+from jaxgpt.config import Config, Model, Settings, override, preset
 from jaxgpt.data.dataset import load_dataset
 from jaxgpt.data.reading import read_text, tidy
 from jaxgpt.data.tokenizers import PIECE_TOKENIZERS, PieceTokenizer
@@ -39,18 +40,8 @@ NAMES = {
     "output.weight": ["out"],
     "output.bias": ["outb"],
 }
-# The other settings of the model must be the preset's.
-FREE = (
-    "vocab_size",
-    "width",
-    "context",
-    "dropout",
-    "init",
-    "init_std",
-    "base_width",
-    "rope_base",
-    "norm_eps",
-)
+# The other settings of the model must be the preset's. That has no norm for norm_eps to act on.
+FREE = ("vocab_size", "width", "context", "norm_eps")
 ADAMS = ("adam", "adamw")
 
 Matrices = dict[str, list[list[float]]]
@@ -64,7 +55,7 @@ class Export(msgspec.Struct):
 
 
 def to_params(matrices: Matrices, model: Model) -> Params:
-    def ours(name: str, leaf: Any) -> Any:
+    def ours(name: str, leaf: jax.ShapeDtypeStruct) -> NDArray:
         columns = leaf.shape[-1]
         shape = (leaf.size // columns, columns // len(NAMES[name]))
         parts = [checked(matrices, part, shape) for part in NAMES[name]]
@@ -82,7 +73,7 @@ def to_matrices(params: Params) -> Matrices:
     return matrices
 
 
-def read(path: Path, out: Path, changes: dict[str, Any]) -> Run:
+def read(path: Path, out: Path, changes: Settings) -> Run:
     try:
         export = msgspec.json.decode(path.read_bytes(), type=Export)
         tok, pos = export.w["tok"], export.w["pos"]
@@ -116,7 +107,7 @@ def read(path: Path, out: Path, changes: dict[str, Any]) -> Run:
     return store_run(out, config, tokenizer, params, progress, source=path.name, **facts)
 
 
-def settle(base: Config, steps: int, changes: dict[str, Any]) -> Config:
+def settle(base: Config, steps: int, changes: Settings) -> Config:
     """The run counts as finished, so that training may go on to any later step."""
     if not changes.get("data.path"):
         raise UserError(
@@ -125,7 +116,7 @@ def settle(base: Config, steps: int, changes: dict[str, Any]) -> Config:
         )
     # TinyGPT trains on the whole text, so no part of it is new to a trained model.
     seen = {"data.valid": 0.0, "data.test": 0.0} if steps else {}
-    config = override(base, {"train.steps": max(steps, 1)} | seen | changes)
+    config = override(base, {"train.steps": max(steps, 1)} | seen | {**changes})
     for right, rule in (
         (config.model == base.model, "the model's settings come from the file; leave them out"),
         (config.data.tokenizer in PIECE_TOKENIZERS, "set data.tokenizer to char or word"),
@@ -154,10 +145,7 @@ def vocabulary(text: str, config: Config) -> PieceTokenizer:
 
 
 def write(run: Run, path: Path) -> None:
-    model, theirs = run.config.model, preset("tinygpt").model
-    keys = [key.removeprefix("model.") for key in KEYS if key.startswith("model.")]
-    allowed = {key: [getattr(theirs, key)] for key in keys if key not in FREE}
-    check_expressible(model, allowed | {"head_size": [model.width]}, "TinyGPT")
+    check_expressible(run.config.model, preset("tinygpt").model, FREE, "TinyGPT")
     if not isinstance(run.tokenizer, PieceTokenizer) or run.config.data.mode != "stream":
         raise UserError("TinyGPT reads a stream of characters or words; use --format safetensors")
     *trees, steps = adam_state(run)

@@ -5,6 +5,7 @@ import pytest
 import jaxgpt
 from jaxgpt.data.tokenizers import fit_tokenizer
 from jaxgpt.model.init import gpt_shapes
+from jaxgpt.parts import with_options
 from jaxgpt.runs.store import store_run
 
 TEXT = "The owl's café, at 10:30, sells tea_pots & 茶!\n(Two owls) wait; a third asks: why?\n" * 3
@@ -23,7 +24,7 @@ def make_run():
     def make(preset="gpt2", settings=None, out="made"):
         config = jaxgpt.override(jaxgpt.preset(preset, SMALL), settings)
         tokenizer = fit_tokenizer(config.data, TEXT)
-        config = jaxgpt.override(config, {"model.vocab_size": tokenizer.vocab_size})
+        config = with_options(jaxgpt.override(config, {"model.vocab_size": tokenizer.vocab_size}))
         draws = np.random.default_rng(0)
         params = jax.tree.map(
             lambda leaf: draws.normal(0, 0.5, leaf.shape).astype(np.float32),

@@ -34,14 +34,14 @@ def edit_config(**changes):
     CONFIG.write_text(json.dumps(json.loads(CONFIG.read_text()) | changes))
 
 
-def plain_gpt2(arrays, ids, layers, heads):
+def plain_gpt2(arrays, ids, layers, heads, eps):
     """GPT-2 in NumPy, on the names and layout of its published weights."""
 
     def affine(name, x):
         return x @ arrays[f"transformer.{name}.weight"] + arrays[f"transformer.{name}.bias"]
 
     def norm(name, x):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
         return x * arrays[f"transformer.{name}.weight"] + arrays[f"transformer.{name}.bias"]
 
     T, table = len(ids), arrays["transformer.wte.weight"]
@@ -58,11 +58,12 @@ def plain_gpt2(arrays, ids, layers, heads):
     return norm("ln_f", x) @ arrays.get("lm_head.weight", table).T
 
 
-@pytest.mark.parametrize("preset", ["gpt2", "makemore"])
-def test_the_exported_arrays_mean_what_they_do_in_gpt2(make_run, preset):
-    run, ids = make_run(preset), np.arange(16)
+@pytest.mark.parametrize(("preset", "eps"), [("gpt2", 0.5), ("makemore", 1e-5)])
+def test_the_exported_arrays_mean_what_they_do_in_gpt2(make_run, preset, eps):
+    run, ids = make_run(preset, {"model.norm_eps": eps}), np.arange(16)
     export(run)
-    expected = plain_gpt2(read_tensors(WEIGHTS)[0], ids, layers=2, heads=2)
+    assert json.loads(CONFIG.read_text())["layer_norm_epsilon"] == eps
+    expected = plain_gpt2(read_tensors(WEIGHTS)[0], ids, layers=2, heads=2, eps=eps)
     np.testing.assert_allclose(logits(run, ids), expected, atol=1e-4)
 
 
@@ -114,7 +115,7 @@ def test_other_layouts_are_read(make_run, text):
     ("changes", "message"),
     [
         ({"model_type": "llama"}, "model_type is 'llama'"),
-        ({"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
+        ({"layer_norm_epsilon": 0}, "norm_eps"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"activation_function": "mish"}, "activation is 'mish'"),
         ({"n_layer": 1}, "more than n_layer"),

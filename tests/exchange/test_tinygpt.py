@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.engine.trainer import Trainer
 from jaxgpt.exchange.tinygpt import to_matrices
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.storage.checkpoints import Checkpoints
@@ -26,9 +25,10 @@ def source(reference):
 
 
 def state_of(run):
-    trainer = Trainer([run.config], jaxgpt.load_dataset(run.config.data))
-    assert Checkpoints(RunDirectory(run.path).checkpoints).resume(trainer)
-    return trainer.state
+    state = jaxgpt.init_state(run.config)
+    wanted = jax.eval_shape(lambda: {"params": state.params, "optimizer": state.optimizer})
+    arrays, [progress] = Checkpoints(RunDirectory(run.path).checkpoints).load(lambda _: wanted)
+    return state._replace(**arrays, step=np.int32(progress.step))
 
 
 def assert_close(path, expected, rtol=0.0, atol=0.0):
@@ -67,7 +67,7 @@ def test_given_the_same_windows_training_continues_as_in_the_source(source):
             rows = ids.take(np.add.outer(starts, np.arange(case["T"] + 1)), mode="wrap")
             state, metrics = jaxgpt.train_step(state, jaxgpt.Batch(rows[:, :-1], rows[:, 1:]))
             losses.append(float(metrics.loss))
-        arrays = {"params": state.params, "optimizer": jax.tree.leaves(state.optimizer)}
+        arrays = {"params": state.params, "optimizer": state.optimizer}
         run.progress.step = int(state.step)
         Checkpoints(RunDirectory(run.path).checkpoints).save(arrays, [run.progress])
         jaxgpt.export_run(run.path, f"{first + 25}.json", "tinygpt")
