@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         return parsed, rest
 
 
-def parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> object:
     """Text that does not fit the key's type is left for the config's own check to explain."""
     if key.startswith(OPTIONS) and text in ("true", "false"):
         return text == "true"

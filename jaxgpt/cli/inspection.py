@@ -3,15 +3,18 @@
 import logging
 import math
 import shutil
-import unicodedata
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jaxgpt
 from jaxgpt.cli.flags import add_run
 from jaxgpt.cli.output import Output, number
 from jaxgpt.errors import UserError
+from jaxgpt.reports.labels import columns, padded
+
+if TYPE_CHECKING:
+    from jaxgpt.runs.inspection import Inspection
 
 log = logging.getLogger("jaxgpt")
 
@@ -60,11 +63,12 @@ def inspect(args: Namespace) -> Output:
 
 def chosen(kind: str, index: int | None, count: int) -> list[int]:
     if index is not None and not 0 <= index < count:
-        raise UserError(f"this model has no {kind} {index}; give 0 to {count - 1}")
+        remedy = f"give 0 to {count - 1}" if count else "its block has no attention"
+        raise UserError(f"this model has no {kind} {index}; {remedy}")
     return list(range(count)) if index is None else [index]
 
 
-def show(seen: Any, top: int, layers: list[int], heads: list[int]) -> str:
+def show(seen: "Inspection", top: int, layers: list[int], heads: list[int]) -> str:
     tokens, _, probabilities = zip(*seen.next(top), strict=True)
     losses = [None, *seen.loss[1:].tolist()]
     lines = ["Likeliest next tokens"]
@@ -74,6 +78,7 @@ def show(seen: Any, top: int, layers: list[int], heads: list[int]) -> str:
     for name, loss in zip(column(seen.tokens), losses, strict=True):
         lines.append(f"{name}{number(loss):>7}  {'█' * round(min(BAR, 3 * (loss or 0)))}")
     if not heads:
+        lines += ["", "This model's block has no attention to show."]
         return "\n".join(line.rstrip() for line in lines)
     key = ", ".join(f"{s} over {edge:.0%}" for s, edge in zip(SHADES[1:], SHADE_EDGES, strict=True))
     lines += ["", f"Attention: what each token (row) takes from each token (column); {key}"]
@@ -84,10 +89,10 @@ def show(seen: Any, top: int, layers: list[int], heads: list[int]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def maps(seen: Any, layer: int, heads: list[int]) -> list[str]:
+def maps(seen: "Inspection", layer: int, heads: list[int]) -> list[str]:
     """A layer's heads, side by side as far as the terminal allows."""
     names = column(seen.tokens[-MAX_MAPPED:])
-    T, margin = len(names), cells(names[0])
+    T, margin = len(names), columns(names[0])
     titles = {head: f"layer {layer} head {head}" for head in heads}
     width = max(T, *map(len, titles.values())) + 2
     across = max(1, (shutil.get_terminal_size().columns - margin) // width)
@@ -110,13 +115,8 @@ def column(tokens: Sequence[str]) -> list[str]:
     from jaxgpt.runs.inspection import label
 
     names = list(map(label, tokens))
-    width = max(map(cells, names))
-    return [f"  {name}{' ' * (width - cells(name))}  " for name in names]
-
-
-def cells(text: str) -> int:
-    spacing = (c for c in text if unicodedata.category(c) != "Mn")
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
+    width = max(map(columns, names))
+    return [f"  {padded(name, width)}  " for name in names]
 
 
 COMMANDS = {"inspect": (inspect_flags, inspect)}

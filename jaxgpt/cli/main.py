@@ -92,8 +92,10 @@ def run() -> NoReturn:
     # Imports and tracing make many objects and little garbage; looking for it costs a tenth.
     gc.set_threshold(1_000_000)
     try:
-        status = main(sys.argv[1:])
-        sys.stdout.flush()
+        try:
+            status = main(sys.argv[1:])
+        finally:  # --help leaves by SystemExit.
+            sys.stdout.flush()
     except BrokenPipeError:  # As in `jaxgpt sample RUN | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1

@@ -2,7 +2,7 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jaxgpt
 from jaxgpt.cli.flags import add_run, add_settings, given_settings
@@ -10,6 +10,9 @@ from jaxgpt.cli.hosts import add_host_flags
 from jaxgpt.cli.output import Output, listing, number
 from jaxgpt.config import KEYS, PRESETS, Config, override
 from jaxgpt.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxgpt.sampling.text import Continuation
 
 log = logging.getLogger("jaxgpt")
 
@@ -102,12 +105,12 @@ def sample(args: Namespace) -> Output:
     return Output({"samples": samples, **jaxgpt.novelty(samples)}, text)
 
 
-def tally(samples: list[Any]) -> str:
+def tally(samples: list["Continuation"]) -> str:
     counts = jaxgpt.novelty(samples)
     return "{new} new, {in_training_data} in the training data".format(**counts) if counts else ""
 
 
-def show(samples: list[Any], config: Config) -> str:
+def show(samples: list["Continuation"], config: Config) -> str:
     separator = "\n" if config.data.mode == "lines" else "\n\n---\n"
     return separator.join(config.sample.prompt + sample.text for sample in samples)
 

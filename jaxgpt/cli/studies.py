@@ -3,21 +3,29 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
 import jaxgpt
 from jaxgpt.cli.hosts import add_host_flags
 from jaxgpt.cli.output import Output, number
+from jaxgpt.reports.labels import columns, padded, setting
+
+if TYPE_CHECKING:
+    from jaxgpt.studies.results import Arm, Study
+    from jaxgpt.studies.sweep import Preview
 
 SHOWN_POINTS = 20
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[str(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [
+        [setting(cell).replace("\n", " ") if cell != "" else "" for cell in row]
+        for row in (header, *rows)
+    ]
+    widths = [max(map(columns, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(padded, row, widths)).rstrip() for row in cells)
 
 
 def study_flags(parser: ArgumentParser) -> None:
@@ -27,9 +35,9 @@ def study_flags(parser: ArgumentParser) -> None:
     add_host_flags(parser)
 
 
-def previewed(preview: Any) -> Output:
+def previewed(preview: "Preview") -> Output:
     keys = list(dict.fromkeys(key for run in preview.runs for key in run))
-    text = table(keys, [[run.get(key, "") for key in keys] for run in preview.runs])
+    text = table(keys, [[run.get(key) for key in keys] for run in preview.runs])
     text += (
         f"\n\n{len(preview.runs)} runs, {preview.to_train} to train; cohorts: {preview.cohorts}; "
         f"compilations: {preview.compilations}"
@@ -40,7 +48,7 @@ def previewed(preview: Any) -> Output:
     return Output(fields, text)
 
 
-def finished(study: Any, fields: dict[str, Any], *tables: str) -> Output:
+def finished(study: "Study", fields: dict[str, object], *tables: str) -> Output:
     report = str(Path(study.path) / "report.html")
     fields |= {"study": study.path, "report": report, "runs": study.runs, "trained": study.trained}
     ending = f"{study.runs} runs, {study.trained} trained now. Report: {report}"
@@ -74,8 +82,8 @@ def compare(args: Namespace) -> Output:
     assert found
     baseline, *others = found.arms
 
-    def settings(arm: Any) -> str:
-        return " ".join(f"{key}={value}" for key, value in study.distinctive(arm).items())
+    def settings(arm: "Arm") -> str:
+        return " ".join(f"{key}={setting(value)}" for key, value in study.distinctive(arm).items())
 
     arms = table(
         ["arm", f"test ({study.unit})", "parameters", "tokens", "seconds", "settings"],

@@ -1,6 +1,6 @@
 """Figures with a row for each arm: its mean, an interval, and every seed."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +12,7 @@ from jaxgpt.reports.canvas import (
     LEFT,
     LETTER,
     Picture,
+    Style,
     canvas,
     name_axes,
     picture,
@@ -33,7 +34,7 @@ class Row(NamedTuple):
 
 def draw_rows(rows: list[Row], summary: str) -> Axes:
     names = [shorten(row.name, 26) for row in rows]
-    dot: dict[str, Any] = {"color": FAINT, "marker": "o", "ms": 3, "mew": 0, "linestyle": ""}
+    dot: Style = {"color": FAINT, "marker": "o", "ms": 3, "mew": 0, "linestyle": ""}
     legend = [(summary, {"color": INK, "marker": "o"}), ("one seed", dot)]
     left = max(LEFT, 0.2 + LETTER * max(map(columns, names)))
     [axes] = canvas(0.3 + 0.36 * len(rows), legend, left=left, right=0.95)

@@ -50,16 +50,24 @@ def save_attention(
 
 
 def draw(seen: Inspection, layers: Sequence[int], heads: Sequence[int]) -> Figure:
+    if not heads:
+        figure = Figure((7, 2.2), layout="constrained")
+        draw_predictions(figure, seen)
+        return figure
     wanted = np.clip(0.13 * len(seen.tokens), 2, 0.13 * MAX_LABELS)
     side = min(wanted, MAX_INCHES / max(len(layers), len(heads)))
     heights = (2.2, side * len(layers) + 1)
     figure = Figure((max(side * len(heads) + 1.2, 7), sum(heights)), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
-    losses, candidates = top.subplots(1, 2, width_ratios=(2, 1))
-    draw_losses(losses, seen)
-    draw_candidates(candidates, seen)
+    draw_predictions(top, seen)
     draw_heads(bottom, seen, layers, heads, side)
     return figure
+
+
+def draw_predictions(figure: Figure | SubFigure, seen: Inspection) -> None:
+    losses, candidates = figure.subplots(1, 2, width_ratios=(2, 1))
+    draw_losses(losses, seen)
+    draw_candidates(candidates, seen)
 
 
 def draw_losses(axes: Axes, seen: Inspection) -> None:

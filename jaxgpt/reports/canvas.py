@@ -53,6 +53,10 @@ STYLE: dict[Any, Any] = {
     "lines.markersize": 4,
 }
 
+Style = dict[str, Any]
+"""Keyword arguments of matplotlib."""
+Legend = list[tuple[str, Style]]
+
 
 class Picture(NamedTuple):
     name: str
@@ -72,21 +76,21 @@ def style() -> Iterator[None]:
         yield
 
 
-def look(index: int) -> dict[str, Any]:
+def look(index: int) -> Style:
     """Shape repeats what colour says, for print in grey."""
     return {"color": COLOURS[index], "marker": MARKERS[index]}
 
 
 def canvas(
     height: float,
-    legend: list[tuple[str, dict[str, Any]]],
+    legend: Legend,
     *,
     panels: int = 1,
     left: float = LEFT,
     right: float = RIGHT,
 ) -> list[Axes]:
     """Panels side by side, `height` tall, under a legend of labels and their line styles."""
-    entries: list[tuple[str, dict[str, Any], float, int]] = []
+    entries: list[tuple[str, Style, float, int]] = []
     x, row = LEFT, 0
     for text, line in legend:
         label = shorten(text, 80)

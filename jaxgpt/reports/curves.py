@@ -8,12 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from jaxgpt.reports.canvas import COLOURS, Picture, canvas, name_axes, picture
+from jaxgpt.reports.canvas import COLOURS, Legend, Picture, canvas, name_axes, picture
 from jaxgpt.reports.scales import padding
-from jaxgpt.studies.results import Curves, block_means
+from jaxgpt.studies.results import Curves, Line, block_means, is_validation
 
 MOST = len(COLOURS)
 POINTS = 200
+LOSSES = ("loss", "valid_loss")
 
 
 class Series(NamedTuple):
@@ -22,6 +23,15 @@ class Series(NamedTuple):
     label: str
     curves: list[Curves]
     diverged: int
+
+    def band(self, metric: str, block: float = 1) -> "Band":
+        return band([curves.line(metric) for curves in self.curves], block)
+
+    @property
+    def entry(self) -> str:
+        """For a legend, which says why a line is short or missing."""
+        share = f"{self.diverged} of {len(self.curves)} " * (len(self.curves) > 1)
+        return f"{self.label} ({share}diverged)" if self.diverged else self.label
 
 
 class Band(NamedTuple):
@@ -33,16 +43,16 @@ class Band(NamedTuple):
     upper: NDArray
 
 
-def band(lines: list[tuple[NDArray, NDArray]], block: float = 1) -> Band:
+def band(lines: list[Line], block: float = 1) -> Band:
     """Over the steps that every seed reached, so that no seed is quietly left out."""
     if not all(len(steps) for steps, _ in lines):
         return Band(*np.empty((4, 0)))
     steps = max((steps for steps, _ in lines), key=lambda steps: steps[-1])
-    losses = np.array([np.interp(steps, own, loss, right=np.nan) for own, loss in lines])
-    whole = np.isfinite(losses).all(0)
-    steps, losses = steps[whole], losses[:, whole]
+    values = np.array([np.interp(steps, *line, right=np.nan) for line in lines])
+    whole = np.isfinite(values).all(0)
+    steps, values = steps[whole], values[:, whole]
     points = min(POINTS, math.ceil(steps.max(initial=0) / block))
-    quartiles = np.quantile(block_means(losses, points), [0.25, 0.5, 0.75], axis=0)
+    quartiles = np.quantile(block_means(values, points), [0.25, 0.5, 0.75], axis=0)
     return Band(block_means(steps, points), *quartiles)
 
 
@@ -50,64 +60,70 @@ def limits(bands: list[Band]) -> tuple[float, float]:
     """A curve that blows up leaves the picture, rather than flatten the others."""
     medians = [line.median for line in bands if len(line.steps)]
     tamest = min(median.max() for median in medians)
-    peaks = [median.max() for median in medians if median.max() <= 1.5 * tamest]
-    ends = [median[-1] for median in medians if median[-1] <= 2.5 * tamest]
+    peaks = [median.max() for median in medians if median.max() <= tamest + 0.5 * abs(tamest)]
+    ends = [median[-1] for median in medians if median[-1] <= tamest + 1.5 * abs(tamest)]
     low, high = min(line.lower.min(initial=math.inf) for line in bands), max(peaks + ends)
     margin = padding(low, high)
     return low - margin, high + margin
 
 
-def draw_curves(series: list[Series], caption: str) -> list[Picture]:
-    """At most MOST series; no picture if none of them took a step."""
-    last = max(
-        (c.steps[np.isfinite(c.loss)].max(initial=0) for s in series for c in s.curves), default=0
-    )
+def extent(series: list[Series]) -> tuple[float, float]:
+    """The last step that any run took, and how many steps to average over."""
+    lines = (curves.line("loss") for own in series for curves in own.curves)
+    last = max((steps[np.isfinite(loss)].max(initial=0) for steps, loss in lines), default=0)
     # One batch's loss is mostly noise, so even a short run is drawn in blocks.
-    block = max(last / POINTS, min(25, last / 40), 1)
-    training = [band([(c.steps, c.loss) for c in own.curves], block) for own in series]
-    validation = [band([(c.valid_steps, c.valid_loss) for c in own.curves]) for own in series]
+    return last, max(last / POINTS, min(25, last / 40), 1)
+
+
+def draw_curves(series: list[Series], caption: str) -> list[Picture]:
+    """The losses of at most MOST series; no picture if none of them took a step."""
+    last, block = extent(series)
+    training, validation = (
+        [own.band(metric, 1 if is_validation(metric) else block) for own in series]
+        for metric in LOSSES
+    )
     if not any(len(line.steps) for line in training):
         return []
     panels = {"training": training}
     if any(len(line.steps) > 1 for line in validation):
         panels["validation"] = validation
-    top = limits(training)[1]
-    legend = [
-        (entry(own, line, top), {"color": colour})
-        for own, line, colour in zip(series, training, COLOURS, strict=False)
-    ]
-    all_axes = canvas(2.4, legend, panels=len(panels))
+    all_axes = canvas(2.4, legend(series, training, limits(training)[1]), panels=len(panels))
     for axes, (name, bands) in zip(all_axes, panels.items(), strict=True):
-        draw_panel(axes, series, bands, last)
+        draw_panel(axes, series, bands, last, *limits(bands))
         name_axes(axes, "step", f"{name} loss (nats per token)")
     if any(len(own.curves) > 1 for own in series):
         caption += " Lines are medians over seeds, and bands span their quartiles."
     if block > 1:
         caption += f" Training loss is averaged over blocks of about {math.ceil(block):,} steps."
+    if any("extra_loss" in own.curves[0].metrics for own in series):
+        caption += " Training loss includes extra_loss."
     if any(own.diverged for own in series):
         caption += " A line ends, with a cross, where its first run diverged."
     return [picture("curves", caption.strip() or "Loss by step.", all_axes[0])]
 
 
-def entry(series: Series, line: Band, top: float) -> str:
-    """The legend says why a line is short or missing."""
-    if series.diverged:
-        share = f"{series.diverged} of {len(series.curves)} " * (len(series.curves) > 1)
-        return f"{series.label} ({share}diverged)"
-    hidden = len(line.steps) > 0 and bool(line.median.min() > top)
-    return series.label + " (above the scale)" * hidden
+def legend(series: list[Series], bands: list[Band], top: float) -> Legend:
+    """A series keeps its colour in every figure, also where others have no line."""
+    entries = []
+    for own, line, colour in zip(series, bands, COLOURS, strict=False):
+        if own.diverged or len(line.steps):
+            hidden = not own.diverged and bool(line.median.min() > top)
+            entries.append((own.entry + " (above the scale)" * hidden, {"color": colour}))
+    return entries
 
 
-def draw_panel(axes: Axes, series: list[Series], bands: list[Band], last: float) -> None:
-    low, high = limits(bands)
+def draw_panel(
+    axes: Axes, series: list[Series], bands: list[Band], last: float, low: float, high: float
+) -> None:
+    # Viewers cannot draw to a coordinate that is far off the page.
+    reach = 20 * (high - low)
     for own, (steps, *quartiles), colour in zip(series, bands, COLOURS, strict=False):
-        # Viewers cannot draw to a coordinate that is far off the page.
-        lower, median, upper = np.minimum(quartiles, low + 20 * (high - low))
+        lower, median, upper = np.clip(quartiles, low - reach, low + reach)
         if len(own.curves) > 1:
             axes.fill_between(steps, lower, upper, color=colour, alpha=0.18, linewidth=0)
         axes.plot(steps, median, color=colour, marker="o" if len(steps) < 12 else "", markersize=3)
         if own.diverged and len(steps):
-            end = min(median[-1], high)
+            end = np.clip(median[-1], low, high)
             axes.plot(steps[-1], end, "x", color=colour, markersize=6, mew=1.5, clip_on=False)
     axes.set(xlim=(0, 1.02 * last), ylim=(low, high))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxgpt.errors import require
 from jaxgpt.reports.labels import settings
@@ -15,27 +14,19 @@ from jaxgpt.studies.results import Curves, Study
 
 # One name, so that a second report replaces the first and does not draw each curve twice.
 FILE = "events.out.tfevents.0.jaxgpt"
-
-Scalars = dict[str, tuple[NDArray, NDArray]]
-
-
-def losses(curves: Curves) -> Scalars:
-    return {
-        "loss/train": (curves.steps, curves.loss),
-        "loss/valid": (curves.valid_steps, curves.valid_loss),
-    }
+# So that TensorBoard puts the two losses side by side.
+TAGS = {"loss": "loss/train", "valid_loss": "loss/valid"}
 
 
-def logs(source: Study | list[Record]) -> Iterator[tuple[list[str], Scalars]]:
-    """Each run's folder names and scalars."""
+def logs(source: Study | list[Record]) -> Iterator[tuple[list[str], Curves]]:
+    """Each run's folder names and curves."""
     if isinstance(source, Study):
         for result, curves in zip(source.results, source.curves(source.results), strict=True):
             point = settings(result.point, source.varied)
-            yield [result.phase, result.arm, point, f"seed {result.seed}"], losses(curves)
+            yield [result.phase, result.arm, point, f"seed {result.seed}"], curves
     else:
         for record in source:
-            rates = {"lr": (record.curves.steps, record.rates)}
-            yield [record.path.resolve().name], losses(record.curves) | rates
+            yield [record.path.resolve().name], record.curves
 
 
 def write_events(source: Study | list[Record], logdir: Path) -> None:
@@ -43,7 +34,7 @@ def write_events(source: Study | list[Record], logdir: Path) -> None:
     event = require("tensorboardX.proto.event_pb2", "tensorboard").Event
     records = require("tensorboardX.record_writer", "tensorboard")
     taken: dict[str, int] = {}
-    for names, scalars in logs(source):
+    for names, curves in logs(source):
         safe = "/".join(re.sub(r"^\.|[^\w.,+-]+", "_", name)[-60:] for name in names if name)
         taken[safe.lower()] = repeat = taken.get(safe.lower(), 0) + 1
         folder = logdir.resolve() / (safe if repeat == 1 else f"{safe}~{repeat}")
@@ -51,7 +42,9 @@ def write_events(source: Study | list[Record], logdir: Path) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             writer = records.RecordWriter(str(folder / PARTIAL))
             writer.write(event(file_version="brain.Event:2").SerializeToString())
-            for tag, (steps, values) in scalars.items():
+            for metric in curves.metrics:
+                tag = TAGS.get(metric, metric + "_" * (metric in TAGS.values()))
+                steps, values = curves.line(metric)
                 for step, value in zip(np.ceil(steps).tolist(), values.tolist(), strict=True):
                     summary = {"value": [{"tag": tag, "simple_value": value}]}
                     writer.write(event(step=int(step), summary=summary).SerializeToString())

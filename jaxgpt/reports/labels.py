@@ -2,32 +2,34 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 NOTHING = "–"
 # Characters that XML cannot hold, or that would break a label's line.
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
-def setting(value: Any, digits: int = 6) -> str:
+def setting(value: object, digits: int = 6) -> str:
     """A config value. One too long to have been typed, as from a random search, gets `digits`."""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, tuple):
+        return ",".join(value) or "[]"
     if isinstance(value, float):
         text = f"{value:g}" if float(f"{value:g}") == value else f"{value:.{digits}g}"
         return re.sub(r"e\+?(-?)0*", r"e\1", text)
     return NOTHING if value is None else str(value) or '""'
 
 
-def settings(values: Mapping[str, Any], keys: Iterable[str], digits: int = 6) -> str:
+def settings(values: Mapping[str, object], keys: Iterable[str], digits: int = 6) -> str:
     """`lr 0.01, width 64`: a key loses its section unless that makes it ambiguous."""
     keys = list(keys)
     names = [key.rpartition(".")[2] for key in keys]
     return ", ".join(
         f"{key if names.count(name) > 1 or name == 'name' else name} "
-        + setting(values.get(key), digits)
+        + setting(values[key], digits)
         for key, name in zip(keys, names, strict=True)
+        if values.get(key) is not None
     )
 
 
@@ -52,8 +54,13 @@ def count(n: int, noun: str) -> str:
 
 
 def columns(text: str) -> int:
-    """The width in characters, where a Chinese one counts as two."""
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+    """The width in characters, where a Chinese one counts as two and an accent as none."""
+    spacing = (letter for letter in text if unicodedata.category(letter) != "Mn")
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
+
+
+def padded(text: str, width: int) -> str:
+    return text + " " * (width - columns(text))
 
 
 def legible(text: str) -> str:
@@ -69,5 +76,5 @@ def shorten(text: str, most: int) -> str:
     return short
 
 
-def differing(rows: list[dict[str, Any]], keys: Iterable[str]) -> list[str]:
+def differing(rows: Sequence[Mapping[str, object]], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if any(row.get(key) != rows[0].get(key) for row in rows)]

@@ -16,6 +16,7 @@ from jaxgpt.reports.canvas import (
     RIGHT,
     WIDTH,
     Picture,
+    Style,
     canvas,
     look,
     name_axes,
@@ -23,11 +24,11 @@ from jaxgpt.reports.canvas import (
 )
 from jaxgpt.reports.labels import columns, number
 from jaxgpt.reports.scales import Scale, ceiling, padding
-from jaxgpt.studies.results import Point
+from jaxgpt.studies.results import Point, Value
 
 MAX_JOINED = 32
 SHADES = 32  # From 50 up, matplotlib puts a bitmap in the colour bar.
-BEST: dict[str, Any] = {
+BEST: Style = {
     "marker": "o",
     "ms": 10,
     "mfc": "none",
@@ -37,7 +38,12 @@ BEST: dict[str, Any] = {
 }
 
 
-def lowest(points: list[Point], *keys: str) -> dict[tuple[Any, ...], Point]:
+def having(points: list[Point], *keys: str) -> list[Point]:
+    """Without the points whose parts lack one of these options."""
+    return [point for point in points if all(point.point[key] is not None for key in keys)]
+
+
+def lowest(points: list[Point], *keys: str) -> dict[tuple[Value, ...], Point]:
     """The best point at each value of `keys`. Points come best first, and diverged ones last."""
     return {tuple(point.point[key] for key in keys): point for point in reversed(points)}
 
@@ -49,7 +55,8 @@ def losses(points: list[Point]) -> np.ndarray:
 def draw_against(key: str, arms: dict[str, list[Point]], unit: str) -> Picture:
     """Each arm's points, best first. At least one has a loss."""
     every = [point for points in arms.values() for point in points]
-    scale = Scale([point.point[key] for point in every])
+    placed = having(every, key)
+    scale = Scale([point.point[key] for point in placed])
     scored = [point for point in every if point.valid_loss is not None]
     best = min(scored, key=lambda point: point.valid_loss or 0)
     high = ceiling(losses(scored).tolist())
@@ -61,27 +68,45 @@ def draw_against(key: str, arms: dict[str, list[Point]], unit: str) -> Picture:
     bottom, top = (means - reach).min() - margin, (means + reach).max() + margin
     # Points that cannot be placed by their loss go in a strip along the top.
     misfits = {
-        "x": ("diverged", [point for point in every if point.diverged]),
-        "^": ("above the scale", [point for point in scored if (point.valid_loss or 0) > high]),
+        "x": ("diverged", [point for point in placed if point.diverged]),
+        "^": ("above the scale", [point for point in placed if (point.valid_loss or 0) > high]),
     }
-    legend = [(name, look(i)) for i, name in enumerate(arms) if len(arms) > 1]
-    legend.append(("best", BEST))
+    legend = [
+        (name, look(i))
+        for i, (name, points) in enumerate(arms.items())
+        if len(arms) > 1 and having(points, key)
+    ]
+    # Points without the option have no place along the axis, so their best is a level line.
+    levels = []
+    for colour, (name, points) in zip(COLOURS, arms.items(), strict=False):
+        if point := next((point for point in points if point.point[key] is None), None):
+            label = f"{name} " * (len(arms) > 1) + f"without {key}"
+            dashed: Style = {"color": colour, "linestyle": "--", "linewidth": 1}
+            if point.valid_loss is None or point.valid_loss > high:
+                label += " (diverged)" if point.diverged else " (above the scale)"
+            else:
+                levels.append((point.valid_loss, dashed))
+            legend.append((label, dashed))
+    legend += [("best", BEST)] * (best in placed)
     legend += [
         (name, {"marker": mark, "color": INK, "linestyle": ""})
         for mark, (name, points) in misfits.items()
         if points
     ]
     [axes] = canvas(2.2, legend)
+    for level, dashed in levels:
+        axes.axhline(level, **dashed)
     joined = False
     for index, (name, points) in enumerate(arms.items()):
         # Arms step aside a little, so that their error bars do not hide each other.
         shift = (index - (len(arms) - 1) / 2) * np.ptp(scale.limits) * 0.008
-        joined |= draw_arm(axes, points, key, scale, shift, high, look(index))
+        if own := having(points, key):
+            joined |= draw_arm(axes, own, key, scale, shift, high, look(index))
         for mark, (_, misfit) in misfits.items():
             if values := list({point.point[key]: 0 for point in misfit if point.arm == name}):
                 y = [top + margin * (2 if mark == "x" else 1)] * len(values)
                 axes.plot(scale(values) + shift, y, mark, color=COLOURS[index], ms=5, mew=1.2)
-        if name == best.arm:
+        if name == best.arm and best in own:
             axes.plot(scale([best.point[key]]) + shift, means.min(), **BEST)
     axes.set_xticks(*scale.ticks(WIDTH - LEFT - RIGHT))
     axes.set_ylim(bottom, top)
@@ -95,13 +120,14 @@ def draw_against(key: str, arms: dict[str, list[Point]], unit: str) -> Picture:
     caption = f"Validation loss against {key}."
     if joined and reach.any():
         caption += " Marks are means over seeds, and bars reach one standard deviation each way."
-    if joined and any(len(lowest(points, key)) < len(points) for points in arms.values()):
+    groups = [having(points, key) for points in arms.values()]
+    if joined and any(len(lowest(points, key)) < len(points) for points in groups):
         caption += " Large marks are the best over the other settings, and small dots the rest."
     return picture(f"loss-{key}", caption, axes)
 
 
 def draw_arm(
-    axes: Axes, points: list[Point], key: str, scale: Scale, shift: float, high: float, line: dict
+    axes: Axes, points: list[Point], key: str, scale: Scale, shift: float, high: float, line: Style
 ) -> bool:
     """Whether the best points at each value were few enough to join."""
 
@@ -142,7 +168,7 @@ def draw_map(
     legend += [("diverged", {"marker": "x", "color": FAINT, "linestyle": ""})] * bool(failed.any())
     [axes] = canvas(height, legend, left=left, right=1)
     colours = matplotlib.colormaps["viridis_r"].resampled(SHADES)
-    paint: dict[str, Any] = {"cmap": colours, "norm": shades}
+    paint: Style = {"cmap": colours, "norm": shades}
     if grid:
         table = np.full((len(up.values), len(across.values)), np.nan)
         table[y.astype(int), x.astype(int)] = loss

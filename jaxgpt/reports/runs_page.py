@@ -3,19 +3,20 @@
 import collections
 import math
 from pathlib import Path
-from typing import Any
 
 from jaxgpt.reports.curves import MOST, Series, draw_curves
 from jaxgpt.reports.labels import count, differing, duration, number, setting, settings
+from jaxgpt.reports.metrics import metrics_section
 from jaxgpt.reports.page import Finding, Page, Section, Table
 from jaxgpt.reports.records import Record
+from jaxgpt.studies.results import Values
 
 MAX_KEYS = 3
 
 
 def runs_page(records: list[Record]) -> Page:
     rows = [record.settings for record in records]
-    keys = differing(rows, rows[0])
+    keys = differing(rows, dict.fromkeys(key for row in rows for key in row))
     groups = pool(records, keys)
     shown = list(groups)
     caption = ""
@@ -42,6 +43,7 @@ def runs_page(records: list[Record]) -> Page:
     sections = [
         Section("Learning curves", draw_curves(series, caption)),
         Section("Results", tables=[results_table(records, keys)]),
+        metrics_section(series),
         Section("Settings", tables=settings_tables(records, keys)),
     ]
     title = records[0].path.resolve().name if len(records) == 1 else count(len(records), "run")
@@ -53,9 +55,9 @@ def pool(records: list[Record], keys: list[str]) -> dict[str, list[Record]]:
     if keys != ["seed"] or len(records) > MOST:
         keys = [key for key in keys if key != "seed"]
     groups = collections.defaultdict(list)
-    repeats: collections.Counter[Any] = collections.Counter()
+    repeats: collections.Counter[object] = collections.Counter()
     for record in records:
-        config = tuple(record.settings[key] for key in keys)
+        config = tuple(record.settings.get(key) for key in keys)
         repeats[twin := (config, record.settings["seed"])] += 1
         # A seed counts once, and a stopped run must not cut the mean of the others short.
         stop = record.steps if record.status == "stopped" else None
@@ -84,20 +86,20 @@ def path_label(label: str, group: list[Record]) -> str:
 
 def short_path(record: Record, records: list[Record]) -> str:
     """The data's file name, if that is enough to tell it from the others'."""
-    paths = {other.settings["data.path"] for other in records}
-    path = record.settings["data.path"]
+    paths = {str(other.settings["data.path"]) for other in records}
+    path = str(record.settings["data.path"])
     if len({Path(other).name for other in paths}) == len(paths):
         path = Path(path).name
     return path or "bundled names"
 
 
-def telling_keys(rows: list[dict[str, Any]], keys: list[str]) -> list[str]:
+def telling_keys(rows: list[Values], keys: list[str]) -> list[str]:
     """All of `keys` if they are few, and otherwise enough of them to tell the rows apart."""
     if len(keys) <= MAX_KEYS:
         return keys
 
     def distinct(chosen: list[str]) -> int:
-        return len({tuple(row[key] for key in chosen) for row in rows})
+        return len({tuple(row.get(key) for key in chosen) for row in rows})
 
     chosen: list[str] = []
     while distinct(chosen) < distinct(keys):
@@ -111,7 +113,7 @@ def mean_loss(records: list[Record]) -> float:
 
 
 def valid_loss(record: Record) -> float | None:
-    return None if record.status == "diverged" else record.outcome.valid_loss
+    return None if record.status == "diverged" else record.progress.valid_loss
 
 
 def on_one_scale(records: list[Record]) -> bool:
@@ -149,12 +151,12 @@ def results_table(records: list[Record], keys: list[str]) -> Table:
     rows = [
         [
             str(record.path),
-            *(setting(record.settings[key]) for key in keys),
+            *(setting(record.settings.get(key)) for key in keys),
             record.status,
             f"{record.steps:,}",
             number(valid_loss(record)),
-            number(record.outcome.tokens, ","),
-            duration(record.outcome.seconds),
+            number(record.progress.tokens or None, ","),
+            duration(record.progress.seconds or None),
         ]
         for record in records
     ]
@@ -173,6 +175,6 @@ def settings_tables(records: list[Record], keys: list[str]) -> list[Table]:
     tables = [Table(caption, ["setting", "value"], shared, 2)]
     if len(keys) > MAX_KEYS:
         header = ["setting", *(str(record.path) for record in records)]
-        rows = [[key, *(setting(record.settings[key]) for record in records)] for key in keys]
+        rows = [[key, *(setting(record.settings.get(key)) for record in records)] for key in keys]
         tables.insert(0, Table("The settings that differ.", header, rows, len(header)))
     return tables

@@ -7,7 +7,8 @@ from jaxgpt.reports.arms import draw_arms, draw_differences
 from jaxgpt.reports.canvas import Picture
 from jaxgpt.reports.curves import MOST, Series, draw_curves
 from jaxgpt.reports.labels import count, differing, number
-from jaxgpt.reports.landscape import draw_against, draw_map, shading
+from jaxgpt.reports.landscape import draw_against, draw_map, having, shading
+from jaxgpt.reports.metrics import metrics_section
 from jaxgpt.reports.page import Finding, Page, Section
 from jaxgpt.reports.scales import Scale
 from jaxgpt.reports.study_tables import arm_tables, points_table, seeds_table
@@ -33,25 +34,27 @@ def study_page(study: Study) -> Page:
     tables = [points_table(view), *seeds_table(view)] if study.points else []
     if comparison:
         findings = verdicts(comparison, study.unit)
+        curves, metrics = confirmation_curves(view, comparison)
         sections = [
             Section(
                 "On fresh seeds",
                 draw_differences(comparison, study.unit),
                 arm_tables(study, comparison),
             ),
-            Section("Learning curves", confirmation_curves(view, comparison)),
+            curves,
             Section("Tuning", landscape, tables),
         ]
     else:
         findings = [best_point(view)]
+        curves, metrics = sweep_curves(view)
         sections = [
             Section("Loss by setting", landscape),
-            Section("Learning curves", sweep_curves(view)),
+            curves,
             Section("Results", tables=tables),
         ]
     folder = Path(study.path).resolve()
     title = folder.relative_to(study_directory(folder).parent).as_posix()
-    return Page(title, " · ".join(filter(None, facts)), findings, study.notes, sections)
+    return Page(title, " · ".join(filter(None, facts)), findings, study.notes, [*sections, metrics])
 
 
 def best_point(view: StudyView) -> Finding:
@@ -89,40 +92,43 @@ def verdicts(comparison: Comparison, unit: str) -> list[Finding]:
     return findings
 
 
-def series_of(study: Study, groups: list[tuple[str, list[Result]]]) -> list[Series]:
+def curve_sections(
+    study: Study, groups: list[tuple[str, list[Result]]], caption: str
+) -> tuple[Section, Section]:
     # One call, so that a cohort's file is read once.
     curves = iter(study.curves([result for _, runs in groups for result in runs]))
-    return [
+    series = [
         Series(label, [next(curves) for _ in runs], sum(run.status == "diverged" for run in runs))
         for label, runs in groups
     ]
+    return Section("Learning curves", draw_curves(series, caption)), metrics_section(series)
 
 
-def sweep_curves(view: StudyView) -> list[Picture]:
+def sweep_curves(view: StudyView) -> tuple[Section, Section]:
     points = view.study.points
     # Every arm's best comes before any arm's second best.
     ranks = {id(point): i for own in view.arms.values() for i, point in enumerate(own)}
     shown = sorted(points, key=lambda point: ranks[id(point)])[:MOST]
-    scales = {key: Scale([point.point.get(key) for point in points]) for key in view.tuned}
+    scales = {key: Scale([p.point[key] for p in having(points, key)]).places for key in view.tuned}
     arms = list(view.arms)
     shown.sort(
-        key=lambda p: (arms.index(p.arm), *(s.places[p.point.get(k)] for k, s in scales.items()))
+        key=lambda p: (arms.index(p.arm), *(s.get(p.point[k], -1) for k, s in scales.items()))
     )
     caption = ""
     if len(shown) < len(points):
         caption = f"{len(shown)} of {len(points):,} points: the best"
         caption += " of each arm." if len(arms) > 1 else "."
     groups = [(view.label(point), view.runs(point)) for point in shown]
-    return draw_curves(series_of(view.study, groups), caption)
+    return curve_sections(view.study, groups, caption)
 
 
-def confirmation_curves(view: StudyView, comparison: Comparison) -> list[Picture]:
+def confirmation_curves(view: StudyView, comparison: Comparison) -> tuple[Section, Section]:
     confirmed = [result for result in view.study.results if result.phase == "confirm"]
     names = [arm.name for arm in comparison.arms if arm.values]
     groups = [(name, [run for run in confirmed if run.arm == name]) for name in names[:MOST]]
     which = f"The first {MOST} arms" if len(names) > MOST else "The arms"
     caption = f"{which} at their tuned points, on the confirmation seeds."
-    return draw_curves(series_of(view.study, groups), caption)
+    return curve_sections(view.study, groups, caption)
 
 
 def against_each(view: StudyView) -> list[Picture]:
@@ -130,7 +136,8 @@ def against_each(view: StudyView) -> list[Picture]:
     if len(arms) > MOST:
         leaders = list(dict.fromkeys(point.arm for point in study.points))[:MOST]
         arms = {name: points for name, points in arms.items() if name in leaders}
-    pictures = [draw_against(key, arms, study.unit) for key in keys]
+    every = [point for points in arms.values() for point in points]
+    pictures = [draw_against(key, arms, study.unit) for key in keys if having(every, key)]
     if len(arms) < len(view.arms):
         more = f" These are the best {MOST} of {len(view.arms)} arms."
         pictures = [picture._replace(caption=picture.caption + more) for picture in pictures]
@@ -143,20 +150,21 @@ def against_each(view: StudyView) -> list[Picture]:
 
 def maps(view: StudyView) -> list[Picture]:
     wanted = [
-        (index, name, pair)
+        (index, name, pair, points)
         for pair in itertools.combinations(view.tuned, 2)
-        for index, (name, points) in enumerate(view.arms.items(), 1)
-        if len(differing([point.point for point in points], pair)) == 2
+        for index, (name, own) in enumerate(view.arms.items(), 1)
+        if (points := having(own, *pair))
+        and len(differing([point.point for point in points], pair)) == 2
         and points[0].valid_loss is not None
     ]
     return [
         draw_map(
             "-".join(["map", *pair, *[f"arm{index}"] * view.has_arms]),
             f" of {name}" * view.has_arms,
-            view.arms[name],
+            points,
             pair,
             shading(view.study.points),
             view.study.unit,
         )
-        for index, name, pair in wanted[:MAX_MAPS]
+        for index, name, pair, points in wanted[:MAX_MAPS]
     ]

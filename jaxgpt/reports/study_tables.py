@@ -1,11 +1,9 @@
 """The tables of a study's page."""
 
-from typing import Any
-
 from jaxgpt.reports.labels import NOTHING, duration, number, setting, settings
 from jaxgpt.reports.page import Table
 from jaxgpt.reports.study_view import StudyView
-from jaxgpt.studies.results import Arm, Comparison, Point, Study
+from jaxgpt.studies.results import Arm, Comparison, Point, Study, Values
 
 # With more, a column for each key would push the results off the page.
 MAX_KEY_LETTERS = 36
@@ -15,10 +13,10 @@ def point_header(study: Study) -> list[str]:
     return study.varied if len("".join(study.varied)) <= MAX_KEY_LETTERS else ["settings"]
 
 
-def point_cells(study: Study, point: dict[str, Any]) -> list[str]:
+def point_cells(study: Study, point: Values) -> list[str]:
     if point_header(study) == study.varied:
         return [setting(point.get(key)) for key in study.varied]
-    return [settings(point, study.varied) if point else NOTHING]
+    return [settings(point, study.varied) or NOTHING]
 
 
 def arm_tables(study: Study, comparison: Comparison) -> list[Table]:

@@ -1,9 +1,7 @@
 """A study's points, sorted into arms and joined with their runs."""
 
-from typing import Any
-
 from jaxgpt.reports.labels import differing, settings
-from jaxgpt.studies.results import Point, Result, Study
+from jaxgpt.studies.results import Point, Result, Study, Value
 
 
 class StudyView:
@@ -18,13 +16,13 @@ class StudyView:
             if any(differing([p.point for p in points], [key]) for points in self.arms.values())
         ]
         """The keys that vary within an arm."""
-        self.searched: dict[Any, list[Result]] = {}
+        self.searched: dict[tuple[Value, ...], list[Result]] = {}
         for result in study.results:
             if result.phase != "confirm":
                 self.searched.setdefault(self.address(result), []).append(result)
         self.has_arms = list(self.arms) != ["default"]
 
-    def address(self, row: Point | Result) -> tuple[Any, ...]:
+    def address(self, row: Point | Result) -> tuple[Value, ...]:
         return row.arm, *map(row.point.get, self.study.varied)
 
     def runs(self, point: Point) -> list[Result]:

@@ -31,7 +31,7 @@ CURVE_POINTS = 500
 class Answer(JSONResponse):
     """The command line's encoding, in which a number that is not finite is null."""
 
-    def render(self, content: Any) -> bytes:
+    def render(self, content: object) -> bytes:
         return msgspec.json.encode(content)
 
 
@@ -112,7 +112,7 @@ async def explain_invalid(request: Request, error: RequestValidationError) -> Re
     return refusal(422, f"{names[-1][:100]}: {first['msg']}; /docs has the fields and their limits")
 
 
-def facts(run: Run) -> dict[str, Any]:
+def facts(run: Run) -> dict[str, object]:
     return {
         "run": str(run.path),
         "status": run.status,
@@ -129,7 +129,7 @@ def facts(run: Run) -> dict[str, Any]:
     }
 
 
-def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, Any]:
+def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, object]:
     asked = msgspec.structs.asdict(run.config.sample) | settings
     if asked["count"] * asked["length"] > bodies.MAX_TOKENS:
         raise UserError(
@@ -137,7 +137,7 @@ def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, Any]:
             f"{bodies.MAX_TOKENS:,} tokens; lower one"
         )
     drawn = run.sample(**settings)
-    answer: dict[str, Any] = {"samples": drawn, **novelty(drawn)}
+    answer: dict[str, object] = {"samples": drawn, **novelty(drawn)}
     if pieces:
         prompt = encode_prompt(asked["prompt"], run.tokenizer, run.config)
         tail = prompt[-1:]  # Enough to tell whether a word needs a space before it.
@@ -146,7 +146,7 @@ def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, Any]:
     return answer
 
 
-def last_attention(run: Run, prompt: str, tokens: list[int]) -> dict[str, Any]:
+def last_attention(run: Run, prompt: str, tokens: list[int]) -> dict[str, object]:
     ids, model = encode_prompt(prompt, run.tokenizer, run.config) + tokens, run.config.model
     if model.layers * model.heads * min(len(ids), model.context) ** 2 > bodies.MAX_WEIGHTS:
         raise UserError(
@@ -162,7 +162,7 @@ def last_attention(run: Run, prompt: str, tokens: list[int]) -> dict[str, Any]:
     }
 
 
-def loss_curve(metrics: list[dict[str, Any]], points: int) -> dict[str, Any]:
+def loss_curve(metrics: list[dict[str, Any]], points: int) -> dict[str, object]:
     size = max(1, -(-len(metrics) // points))
     spans = [metrics[first : first + size] for first in range(0, len(metrics), size)]
     return {

@@ -17,7 +17,7 @@ from jaxgpt.studies.extension import equal_shares, next_points
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
 from jaxgpt.studies.location import Source, claim, locate
 from jaxgpt.studies.looks import record_look
-from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Unit
+from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Unit, Values
 from jaxgpt.studies.statistics import judge, unequal_training
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
 from jaxgpt.studies.sweep import (
@@ -40,7 +40,7 @@ EXPLORATORY = (
 
 
 class Tuning(NamedTuple):
-    winners: dict[str, dict[str, Any]]
+    winners: dict[str, Values]
     """Each arm's best point."""
     results: list[Result]
     notes: list[str]
@@ -63,14 +63,14 @@ def first_jobs(design: Design, arms: Sequence[Candidate], maker: JobMaker) -> li
     """The tuning jobs; with nothing to tune, the confirmation jobs."""
     if len(arms) < 2:
         raise UserError("a comparison needs two arms or more; add [arms.NAME] tables, or use sweep")
-    budgets = {arm.name: len(arm.points) for arm in arms}
+    budgets = {arm.name: arm.budget for arm in arms}
     if len(set(budgets.values())) > 1:
         sizes = ", ".join(f"{name} has {count}" for name, count in budgets.items())
         raise UserError(
             f"every arm must get the same number of tuning points, but {sizes}; "
             "match their ranges (equal points count once)"
         )
-    if len(arms[0].points) > 1:
+    if arms[0].budget > 1:
         jobs = all_jobs(maker, "tune", arms, tuning_seeds(design))
     else:
         jobs = all_jobs(maker, "confirm", arms, design.seed_list(SEEDS))
@@ -110,7 +110,13 @@ def tune(
     only the confirmation seeds can tell against the arm.
     """
     results: list[Result] = []
-    notes: list[str] = []
+    notes = [
+        f"The arm {arm.name} lacks an option that is varied, so its {arm.budget} tuning points "
+        f"came to {len(arm.points)}."
+        for arm in arms
+        if len(arm.points) < arm.budget
+    ]
+    which = "every arm" + " with something to tune" * any(len(arm.points) == 1 for arm in arms)
     extended: dict[str, None] = {}
     added, seeds = 0, tuning_seeds(design)
     fresh = [arm.points for arm in arms]
@@ -122,21 +128,22 @@ def tune(
         ranked = rank_points(results, unit)
         winners = {p.arm: p.point for p in reversed(ranked)}
         working = {p.arm for p in ranked if not p.diverged}
-        arms = [arm for arm in arms if arm.name in working]
+        arms = [arm for arm in arms if arm.name in working and len(arm.points) > 1]
         options = [
             next_points(arm, [p.point for p in ranked if p.arm == arm.name], winners[arm.name])
             for arm in arms
         ]
-        edges = {arm.name: list(o.beyond) for arm, o in zip(arms, options, strict=True)}
+        edges: dict[str, list[str]] = {name: [] for name in winners if name in working}
+        edges |= {arm.name: list(o.beyond) for arm, o in zip(arms, options, strict=True)}
         fresh = equal_shares(options)
         if extensions == design.extensions or not any(fresh):
             break
-        extended |= dict.fromkeys(f"{key} of {name}" for name in edges for key in edges[name])
+        extended |= dict.fromkeys(f"{key} of {arm.name}" for arm in arms for key in edges[arm.name])
         added += len(fresh[0])
     if added:
         notes.append(
             f"The grid was extended where a best value lay on its edge ({', '.join(extended)}): "
-            f"every arm got {added} more point{'s' * (added > 1)}."
+            f"{which} got {added} more point{'s' * (added > 1)}."
         )
     return Tuning(winners, results, notes, edges)
 

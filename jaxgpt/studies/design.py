@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -22,8 +22,9 @@ from jaxgpt.config import (
 )
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError, unknown
-from jaxgpt.parts import TABLES
+from jaxgpt.parts import TABLES, declared_options
 from jaxgpt.runs.configure import configure
+from jaxgpt.studies.results import Values
 
 MAX_RUNS = 100_000
 SETTINGS = {"set", "grid", "random"}
@@ -62,7 +63,9 @@ class Candidate(NamedTuple):
     own: list[str]
     """The keys that the arm sets."""
     grid: list[str]
-    points: list[dict[str, Any]]
+    points: list[Values]
+    budget: int
+    """How many points it was given. Those that differ only in an option it lacks are one."""
 
 
 def read_design(study: str | Path | Settings | None, more: Settings) -> Design:
@@ -172,11 +175,44 @@ def candidates(design: Design) -> list[Candidate]:
             raise UserError(
                 'with data.path outside [set], no preset is chosen; name one, as in preset = "text"'
             )
-        found.append(Candidate(name, config, list(own), list(grid), points))
-    return found
+        found.append(Candidate(name, config, list(own), list(grid), points, len(points)))
+    return without_idle_options(found)
 
 
-def combine(grid: Settings, *lists: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def settings_in_use(config: Config) -> Values:
+    """By dotted key, with those options and only those that the config's parts declare."""
+    defaults = flatten({"options": declared_options(config)})
+    given = flatten(config).items()
+    return defaults | {k: v for k, v in given if k in defaults or not k.startswith(OPTIONS)}
+
+
+def without_idle_options(arms: list[Candidate]) -> list[Candidate]:
+    """A varied option stays only in the points whose parts declare it.
+
+    One that no part declares stays everywhere, so that `check_options` refuses it.
+    """
+
+    def in_use(arm: Candidate, point: Values) -> Values:
+        if not any(key.startswith(OPTIONS) for key in point):
+            return point
+        used = settings_in_use(override(arm.config, point))
+        return {key: value for key, value in point.items() if key in used}
+
+    kept = [[in_use(arm, point) for point in arm.points] for arm in arms]
+    named = {key for arm in arms for point in arm.points for key in point}
+    if named != {key for points in kept for point in points for key in point}:
+        return arms
+    return [
+        arm._replace(points=distinct(own), grid=[k for k in arm.grid if all(k in p for p in own)])
+        for arm, own in zip(arms, kept, strict=True)
+    ]
+
+
+def distinct(points: Iterable[Values]) -> list[Values]:
+    return list({repr(point): point for point in points}.values())
+
+
+def combine(grid: Settings, *lists: list[Values]) -> list[Values]:
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(
@@ -192,10 +228,10 @@ def combine(grid: Settings, *lists: list[dict[str, Any]]) -> list[dict[str, Any]
             raise unknown("setting", key, KEYS)
         if keys.count(key) > 1:
             raise UserError(f"{key} is varied in two places; keep one of grid, random and points")
-    points = (
-        {k: v for part in parts for k, v in part.items()} for parts in itertools.product(*factors)
+    return distinct(
+        {k: tuple(v) if isinstance(v, list) else v for part in parts for k, v in part.items()}
+        for parts in itertools.product(*factors)
     )
-    return list({repr(point): point for point in points}.values())
 
 
 def check_count(runs: int) -> None:
@@ -215,7 +251,7 @@ def tidy_number(key: str, value: float) -> float:
     return round(value) if is_integer(key) else float(f"{value:.4g}")
 
 
-def random_points(ranges: Settings, count: int) -> list[dict[str, Any]]:
+def random_points(ranges: Settings, count: int) -> list[Values]:
     """Draws from `key.linear` and `key.log` ranges. More samples keep the earlier ones."""
     columns = {}
     for name, bounds in ranges.items():

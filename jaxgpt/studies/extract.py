@@ -22,7 +22,14 @@ from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.directory import MARKER
 from jaxgpt.studies.location import TOP, read_sources
 from jaxgpt.studies.plan import read_plan
-from jaxgpt.studies.results import RESULTS, Arm, Comparison, load_study, study_directory
+from jaxgpt.studies.results import (
+    RESULTS,
+    Arm,
+    Comparison,
+    is_validation,
+    load_study,
+    study_directory,
+)
 
 log = logging.getLogger("jaxgpt")
 
@@ -115,6 +122,6 @@ def stretches(curves: dict[str, NDArray], member: int) -> Iterator[Stretch]:
     own = {name: values[member, None] for name, values in curves.items()}
     ends = evaluated or [steps]
     for i, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        metrics = {k: v[:, first:end] for k, v in own.items() if not k.startswith("valid_")}
+        metrics = {k: v[:, first:end] for k, v in own.items() if not is_validation(k)}
         evaluation = {k: v[:, i] for k, v in own.items() if k not in metrics and evaluated}
         yield Stretch(first, metrics, evaluation)

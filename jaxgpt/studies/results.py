@@ -1,7 +1,7 @@
 """What a study found, as it is stored in results.json. Nothing here imports JAX."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -15,6 +15,10 @@ RESULTS = "results.json"
 SOURCES = "sources.json"
 CURVE_POINTS = 200
 
+Value = bool | int | float | str | tuple[str, ...] | None
+"""Of a setting. An option that none of a run's parts declares has None."""
+Values = dict[str, Value]
+Line = tuple[NDArray, NDArray]
 Phase = Literal["sweep", "tune", "confirm"]
 Unit = Literal["nats per token", "bits per byte"]
 Verdict = Literal["better", "worse", "inconclusive"]
@@ -28,7 +32,7 @@ class Result(Struct, frozen=True):
     phase: Phase
     arm: str
     seed: int
-    point: dict[str, Any]
+    point: Values
     """The value of each varied key."""
     status: Literal["ok", "diverged"]
     train_loss: float | None
@@ -53,7 +57,7 @@ class Point(Struct, frozen=True):
     """One arm at one point of the grid, over its seeds."""
 
     arm: str
-    point: dict[str, Any]
+    point: Values
     seeds: int
     diverged: int
     valid_loss: float | None
@@ -66,7 +70,7 @@ class Arm(Struct, frozen=True):
     """An arm at its tuned point, on the confirmation seeds."""
 
     name: str
-    point: dict[str, Any]
+    point: Values
     values: list[float | None]
     """The test score of each seed, in the study's unit; None where it diverged."""
     mean: float | None
@@ -119,12 +123,30 @@ class Comparison(Struct, frozen=True):
 
 
 class Curves(Struct, frozen=True):
-    """Learning curves in nats per token, NaN after a divergence. Long ones are block means."""
+    """All that one run logged. NaN after a divergence; long curves are block means."""
 
     steps: NDArray
-    loss: NDArray
     valid_steps: NDArray
-    valid_loss: NDArray
+    metrics: dict[str, NDArray]
+    """By name. Those named `valid_...` are at `valid_steps`, and the others at `steps`."""
+
+    @property
+    def loss(self) -> NDArray:
+        return self.metrics["loss"]
+
+    @property
+    def valid_loss(self) -> NDArray:
+        return self.metrics["valid_loss"]
+
+    def line(self, name: str) -> Line:
+        """The steps and values of a metric; both empty if this run did not log it."""
+        if name not in self.metrics:
+            return np.empty(0), np.empty(0)
+        return self.valid_steps if is_validation(name) else self.steps, self.metrics[name]
+
+
+def is_validation(metric: str) -> bool:
+    return metric.startswith("valid_")
 
 
 class Study(Struct, frozen=True):
@@ -152,28 +174,34 @@ class Study(Struct, frozen=True):
             return None
         return next((point for point in self.points if point.valid_loss is not None), None)
 
-    def distinctive(self, arm: Arm) -> dict[str, Any]:
+    def distinctive(self, arm: Arm) -> Values:
         """An arm's settings that were tuned, or that differ from the baseline's."""
         baseline = self.comparison.arms[0].point if self.comparison else {}
         tried = [point.point for point in self.points if point.arm == arm.name]
         return {
             key: value
             for key, value in arm.point.items()
-            if value != baseline.get(key) or any(value != other[key] for other in tried)
+            if value is not None
+            and (value != baseline.get(key) or any(value != other[key] for other in tried))
         }
 
     def curves(self, results: list[Result]) -> list[Curves]:
-        """The learning curves of each result, with at most CURVE_POINTS training losses."""
-        stored, cohorts = {}, study_directory(Path(self.path)) / "cohorts"
-        for cohort in {result.cohort for result in results}:
-            own = stored[cohort] = read_arrays(cohorts / cohort / "curves.npz")
-            own["loss"] = block_means(own["loss"], CURVE_POINTS)
-            own["steps"] = block_means(own["steps"], CURVE_POINTS)
-        rows = ((stored[result.cohort], result.member) for result in results)
-        return [
-            Curves(own["steps"], own["loss"][i], own["valid_steps"], own["valid_loss"][i])
-            for own, i in rows
-        ]
+        """The curves of each result, with at most CURVE_POINTS values from training steps."""
+        cohorts = study_directory(Path(self.path)) / "cohorts"
+        stored = {
+            cohort: {
+                name: values if is_validation(name) else block_means(values, CURVE_POINTS)
+                for name, values in read_arrays(cohorts / cohort / "curves.npz").items()
+            }
+            for cohort in {result.cohort for result in results}
+        }
+
+        def of(result: Result) -> Curves:
+            own = dict(stored[result.cohort])
+            axes = own.pop("steps"), own.pop("valid_steps")
+            return Curves(*axes, {name: values[result.member] for name, values in own.items()})
+
+        return list(map(of, results))
 
 
 def study_directory(folder: Path) -> Path:
@@ -186,14 +214,17 @@ def study_directory(folder: Path) -> Path:
 
 
 def block_means(values: NDArray, most: int) -> NDArray:
-    """The last axis, averaged over at most `most` blocks whose sizes differ by one at most."""
+    """The last axis, averaged over at most `most` blocks whose sizes differ by one at most.
+
+    Only finite values count, so that a metric which is undefined on some steps keeps its curve.
+    """
     length = values.shape[-1]
     if length <= most:
         return values
-    edges = np.arange(most + 1) * length // most
-    return np.add.reduceat(values, edges[:-1], axis=-1) / np.broadcast_to(
-        np.diff(edges), (*values.shape[:-1], most)
-    )
+    starts, finite = np.arange(most) * length // most, np.isfinite(values)
+    sums = np.add.reduceat(np.where(finite, values, 0), starts, axis=-1, dtype=float)
+    with np.errstate(invalid="ignore"):
+        return sums / np.add.reduceat(finite, starts, axis=-1, dtype=int)
 
 
 def load_study(path: str | Path) -> Study:

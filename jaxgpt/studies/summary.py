@@ -2,23 +2,23 @@
 
 import collections
 import csv
+import functools
 import io
 import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from jaxgpt.config import flatten
+from jaxgpt.config import override
 from jaxgpt.engine.progress import Progress
-from jaxgpt.parts import declared_options
 from jaxgpt.storage.files import write_whole
-from jaxgpt.studies.design import Candidate, Design
+from jaxgpt.studies.design import Candidate, Design, settings_in_use
 from jaxgpt.studies.jobs import Job
+from jaxgpt.studies.location import Source
 from jaxgpt.studies.plan import Cohort
-from jaxgpt.studies.results import RESULTS, Point, Result, Study, Unit
+from jaxgpt.studies.results import RESULTS, Point, Result, Study, Unit, Value, Values
 
 # No times: those are in results.json, and without them equal studies give equal files.
 FIGURES = (
@@ -74,15 +74,17 @@ def varied_keys(arms: Sequence[Candidate]) -> list[str]:
 
 def describe_points(results: Sequence[Result], arms: Sequence[Candidate]) -> list[Result]:
     """Give each row's point the value of every varied key, also those that its arm leaves alone."""
-    keys = varied_keys(arms)
+    keys, configs = varied_keys(arms), {arm.name: arm.config for arm in arms}
 
-    def settings(arm: Candidate) -> dict[str, Any]:
-        """An option that the arm's parts do not declare has no value."""
-        own = flatten({"options": declared_options(arm.config)}) | flatten(arm.config)
+    @functools.cache
+    def settings(arm: str, point: tuple[tuple[str, Value], ...]) -> Values:
+        own = settings_in_use(override(configs[arm], dict(point)))
         return {key: own.get(key) for key in keys}
 
-    fixed = {arm.name: settings(arm) for arm in arms}
-    return [msgspec.structs.replace(r, point=fixed[r.arm] | r.point) for r in results]
+    return [
+        msgspec.structs.replace(r, point=settings(r.arm, tuple(r.point.items())) | r.point)
+        for r in results
+    ]
 
 
 def rank_points(results: Sequence[Result], unit: Unit) -> list[Point]:
@@ -105,7 +107,9 @@ def rank_points(results: Sequence[Result], unit: Unit) -> list[Point]:
 
 
 def as_csv(study: Study) -> str:
-    def cell(value: Any) -> Any:
+    def cell(value: Value) -> Value:
+        if isinstance(value, tuple):
+            value = ",".join(value)
         if isinstance(value, bool):
             return str(value).lower()
         return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA) else value
@@ -118,7 +122,7 @@ def as_csv(study: Study) -> str:
     return text.getvalue()
 
 
-def write_study(study: Study, design: Design, source: Any) -> None:
+def write_study(study: Study, design: Design, source: Source) -> None:
     path = Path(study.path)
     path.mkdir(exist_ok=True)
     # The user's own file may be the one in this directory.

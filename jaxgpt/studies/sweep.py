@@ -15,14 +15,14 @@ from jaxgpt.studies.jobs import Job, JobMaker, check_options, text_digest
 from jaxgpt.studies.location import Source, claim, locate
 from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.plan import run_bytes
-from jaxgpt.studies.results import Phase, Result, Study
+from jaxgpt.studies.results import Phase, Result, Study, Values
 from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
 
 
 class Preview(NamedTuple):
     """What a study would do."""
 
-    runs: list[dict[str, Any]]
+    runs: list[Values]
     """Each with `phase`, `arm`, `seed`, the values of its point, and whether it is `done`."""
     to_train: int
     cohorts: int
@@ -74,7 +74,7 @@ def preview(path: Path, jobs: Sequence[Job]) -> Preview:
     plan = [cohort for cohort in directory.plan_for(jobs) if not cohort.stale]
     cohorts = [folder.cohort for folder in directory.folders(plan, jobs) if not folder.finished]
     waiting = {member.job for cohort in cohorts for member in cohort.members}
-    runs = [
+    runs: list[Values] = [
         {
             "phase": j.phase,
             "arm": j.arm,

@@ -36,6 +36,7 @@ def test_text_and_picture(cli, run):
 
 def test_labels_line_up_and_cannot_drive_a_terminal():
     assert column(["名前", " a", "\x1b"]) == ["  名前  ", "  ␣a    ", "  \\x1b  "]
+    assert column(["e\u0301", "ab"]) == ["  e\u0301   ", "  ab  "]
 
 
 @pytest.mark.parametrize(
@@ -45,3 +46,19 @@ def test_labels_line_up_and_cannot_drive_a_terminal():
 def test_mistakes_get_one_line(cli, run, flags, words):
     outcome = cli("inspect", run.path, *flags)
     assert outcome.status == 1 and words in outcome.err and not outcome.out
+
+
+def test_a_block_without_attention(cli):
+    jaxgpt.register_block("still", lambda model: {}, lambda p, x, view, model: x)
+    jaxgpt.train(jaxgpt.preset(model={"block": "still"}), "run", stop_at=0)
+    outcome = cli("inspect", "run", "--prompt", "emm", "--picture", "a.svg")
+    assert outcome.status == 0 and "no attention" in outcome.out and Path("a.svg").exists()
+    assert cli("inspect", "run", "--json").json["attention"] == [[]]
+    assert "no head 0; its block has no attention" in cli("inspect", "run", "--head", 0).err
+
+
+def test_grouped_queries_have_a_map_for_each_query_head(cli):
+    jaxgpt.train(jaxgpt.preset(model={"kv_heads": 2}), "run", stop_at=0)
+    assert "layer 0 head 3" in cli("inspect", "run", "--prompt", "emm").out
+    attention = np.array(cli("inspect", "run", "--prompt", "emm", "--json").json["attention"])
+    np.testing.assert_allclose(attention.sum(-1), np.ones((1, 4, 4)), rtol=1e-5)

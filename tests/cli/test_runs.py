@@ -129,3 +129,60 @@ def test_a_terminal_shows_progress_and_sigterm_saves():
     run = jaxgpt.load("run")
     assert b"loss" in shown and f"Saved at step {run.step}".encode() in shown
     assert len(run.metrics) == run.step > 0
+
+
+def test_a_loss_that_rises_but_stays_finite_is_a_divergence(cli):
+    outcome = cli("train", "--optim.lr", 30, "--json")
+    assert (outcome.status, outcome.json["status"]) == (1, "diverged")
+    assert "its loss rose from" in outcome.err and not outcome.json["samples"]
+
+
+def test_options_are_flags(cli):
+    Path("idea.py").write_text(
+        "import jaxgpt\n"
+        "options = {'low_slope': 0.1, 'taps': 1, 'gated': False, 'mode': 'a'}\n"
+        "jaxgpt.register_activation('flagged', lambda x, low_slope: x * low_slope, options)\n"
+    )
+    train = [
+        "train",
+        "--plugin",
+        "idea.py",
+        "--model.activation",
+        "flagged",
+        "--stop-at",
+        "0",
+        "--sample.count",
+        "0",
+    ]
+    flags = "--options.low-slope -0.5 --options.taps=3 --options.gated true --options.mode b"
+    assert cli(*train, *flags.split(), "--out", "run").status == 0
+    options = jaxgpt.load("run").config.options
+    assert options == {"low_slope": -0.5, "taps": 3, "gated": True, "mode": "b"}
+    assert "did you mean 'taps'" in cli(*train, "--options.tap", 2).err
+    assert "expected int" in cli(*train, "--options.taps", 2.5).err
+
+
+def test_step_opens_the_weights_that_were_kept(cli, run):
+    assert cli("train", "--train.keep-every", 100, "--stop-at", 200, "--out", "kept").status == 0
+    assert cli("train", "--stop-at", 100, "--out", "short").status == 0
+    for command in ("sample", "eval", "inspect"):
+        early = cli(command, "kept", "--step", 100, "--json").json
+        assert early == cli(command, "short", "--json").json != cli(command, "kept", "--json").json
+        assert "it has 100, 200" in cli(command, "kept", "--step", 7).err
+    assert "train.keep_every" in cli("sample", run.path, "--step", 100).err
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+@pytest.mark.parametrize(
+    ("command", "closing", "status"),
+    [("sample RUN", "", 1), ("sample RUN", ">&-", 0), ("--help", "", 1)],
+)
+def test_a_closed_stdout_gives_no_traceback(run, command, closing, status):
+    reader, writer = os.pipe()
+    os.close(reader)  # As `head` does once it has its lines.
+    words = [str(run.path) if word == "RUN" else word for word in command.split()]
+    shell = ["env", "-u", "PYTHONUNBUFFERED", "sh", "-c", f'"$@" {closing}', "sh", *JAXGPT, *words]
+    done = subprocess.run(shell, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == status
+    assert "Traceback" not in done.stderr and "Error" not in done.stderr

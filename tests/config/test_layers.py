@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxgpt
-from jaxgpt.config import KEYS, PRESETS, flatten
+from jaxgpt.config import KEYS, PRESETS, flatten, nested
 
 settings = st.fixed_dictionaries(
     {},
@@ -19,6 +19,8 @@ settings = st.fixed_dictionaries(
         "optim.lr": st.floats(0, 1e30),
         "optim.eps": st.floats(1e-30, 1),
         "train.eval_every": st.integers(0, 999) | st.just("epoch"),
+        "train.log": st.lists(st.text(), max_size=2).map(tuple),
+        "options.z": st.booleans() | st.integers(0, 9) | st.floats(-1, 1) | st.text(),
         "sample.prompt": st.text(),
         "sample.stop": st.text("\"'\\\n\r\t\0\x7f"),
     },
@@ -28,7 +30,7 @@ settings = st.fixed_dictionaries(
 @given(st.sampled_from(list(PRESETS)), st.sampled_from(list(PRESETS)), settings)
 def test_a_written_config_reads_back_the_same_over_any_preset(name, other, changes):
     config = jaxgpt.preset(name, changes)
-    Path("config.toml").write_bytes(msgspec.toml.encode(config))
+    Path("config.toml").write_bytes(msgspec.toml.encode(nested(config)))
     assert jaxgpt.configure(preset=other, config_file="config.toml") == config
 
 

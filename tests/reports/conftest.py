@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgpt
+from jaxgpt.config import nested
 from jaxgpt.studies.results import Arm, Comparison, Difference, Point, Result, Study
 
 STEPS = np.arange(5, 1001, 5)
@@ -74,20 +75,22 @@ def difference(arm, baseline):
     return Difference(arm.name, gap, gap - 0.005, gap + 0.005, 0.0123, verdict, "the reason")
 
 
-def build_run(path, settings=None, *, steps=100, final=2.0, diverged=False, data="hash"):
+def build_run(path, settings=None, *, steps=100, final=2.0, diverged=False, data="hash", log=None):
+    """`log(step)` gives further metrics."""
     path = Path(path)
     (checkpoint := path / "checkpoints" / f"{steps:010}").mkdir(parents=True)
     config = jaxgpt.preset("microgpt", {"train.steps": steps + diverged, **(settings or {})})
-    (path / "config.toml").write_bytes(msgspec.toml.encode(config))
-    (path / "manifest.json").write_text(json.dumps({"format": 1, "data_hash": data}))
+    (path / "config.toml").write_bytes(msgspec.toml.encode(nested(config)))
+    (path / "manifest.json").write_text(json.dumps({"format": 2, "data_hash": data}))
     lines = [
         {"step": step, "loss": final + 1 - step / steps, "lr": 0.01} for step in range(1, steps + 1)
     ]
+    lines = [line | log(line["step"]) for line in lines] if log else lines
     for line in lines[49::50]:
         line["valid_loss"] = line["loss"]
     (path / "metrics.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(lines))
     progress = {"diverged_at": steps + 1 if diverged else None, "valid_loss": final, "tokens": 700}
-    (checkpoint / "progress.json").write_text(json.dumps([progress]))
+    (checkpoint / "progress.json").write_text(json.dumps([progress | {"step": steps}]))
     return path
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -40,3 +41,9 @@ def test_other_files_are_left_alone(seen):
     with pytest.raises(UserError, match="png"):
         save_attention(seen, "names.txt")
     assert Path("names.txt").read_text() == "emma"
+
+
+def test_a_model_without_attention_has_no_maps(seen):
+    seen = dataclasses.replace(seen, attention=seen.attention[:, :0])
+    save_attention(seen, "a.svg")
+    assert "Likeliest" in (text := Path("a.svg").read_text()) and "Attention" not in text

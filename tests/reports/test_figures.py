@@ -13,6 +13,7 @@ from jaxgpt.reports.canvas import style
 from jaxgpt.reports.curves import band, limits
 from jaxgpt.reports.labels import columns, setting, shorten
 from jaxgpt.reports.records import read_metrics
+from jaxgpt.reports.runs_page import runs_page
 from jaxgpt.reports.scales import Scale, ceiling
 from jaxgpt.reports.study_page import study_page
 from jaxgpt.studies.results import block_means
@@ -78,7 +79,8 @@ def test_metrics_are_read_across_chunks_and_up_to_a_half_line(make_run, monkeypa
     monkeypatch.setattr(records, "CHUNK_BYTES", 100)
     path = make_run("run") / "metrics.jsonl"
     path.write_bytes(path.read_bytes() + b'{"step":101,"lo')
-    steps, _, _, valid = read_metrics(path)
+    metrics = read_metrics(path)
+    steps, valid = metrics["step"], metrics["valid_loss"]
     assert steps.tolist() == list(range(1, 101))
     assert steps[~np.isnan(valid)].tolist() == [50, 100]
 
@@ -118,11 +120,16 @@ def test_the_marks_are_the_studys_numbers(make_study):
         assert has("loss-optim.lr", np.log10(rates), [means[arm, rate] for rate in rates])
 
 
-def test_no_text_overlaps_or_leaves_the_figure(make_study):
+def test_no_text_overlaps_or_leaves_the_figure(make_study, make_run):
     rates, names = np.logspace(-5, 0, 11).tolist(), ["gelu_tanh", "relu"]
     grid = [{"optim.lr": lr, "model.activation": name} for lr in rates for name in names]
     make_study(grid, seeds=2, arms=["the baseline with a long name", "another " * 20], confirm=3)
-    for picture in pictures("study").values():
+    run = make_run("run", log=lambda t: {"long_" * 20: -1.2345e-5 - t * 1e-10, "wide": 2.0**-t})
+    with style():
+        page = runs_page([records.read_run(run, 100)])
+    metrics = [picture for section in page.sections[1:] for picture in section.pictures]
+    assert len(metrics) == 3
+    for picture in [*pictures("study").values(), *metrics]:
         figure, boxes = picture.figure, {}
         renderer = FigureCanvasAgg(figure).get_renderer()
         with style(), pytest.MonkeyPatch.context() as patch:
@@ -137,3 +144,29 @@ def test_no_text_overlaps_or_leaves_the_figure(make_study):
             assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), text
         for (one, box), (other, second) in itertools.combinations(shown.items(), 2):
             assert not box.overlaps(second), (picture.name, one, other)
+
+
+def test_block_means_pass_over_what_is_not_finite():
+    values = np.array([1, np.nan, -np.inf, 3, np.nan, np.nan])
+    np.testing.assert_array_equal(block_means(values, 3), [1, 3, np.nan])
+
+
+def test_an_arm_without_the_option_is_a_level_line(make_study):
+    study = load_study(make_study([{"options.cap": cap} for cap in (None, 1.0, 10.0, 100.0)]))
+    [axes] = pictures("study")["loss-options.cap"].figure.axes
+    assert axes.get_xlabel() == "options.cap (log scale)"
+    [level] = [point.valid_loss for point in study.points if point.point["options.cap"] is None]
+    assert [line.get_ydata()[0] for line in axes.lines if line.get_ls() == "--"] == [level]
+
+
+def test_a_metric_is_drawn_at_its_values_and_in_its_runs_colour(make_run):
+    plain, wild = make_run("a"), make_run("c", log=lambda t: {"m": 1e30}, diverged=True)
+    logged = make_run("b", steps=30, log=lambda t: {"m": -t})
+    with style():
+        page = runs_page([records.read_run(run, 100) for run in (plain, logged, wild)])
+    drawn = {p.name: p.figure.axes[0] for section in page.sections for p in section.pictures}
+    line = drawn["metric-m"].lines[1]
+    np.testing.assert_allclose(line.get_ydata(), -line.get_xdata())
+    assert line.get_color() == drawn["curves"].lines[1].get_color()
+    low, high = drawn["metric-m"].get_ylim()
+    assert -33 < low < line.get_ydata().min() and line.get_ydata().max() < high < 2

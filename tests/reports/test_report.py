@@ -339,3 +339,38 @@ def test_an_edited_figure_is_left_alone(make_study, caplog):
         jaxgpt.report(make_study([{"optim.b1": 0.5}, {"optim.b1": 0.9}]))
         assert {path: path.read_text() for path in edited} == edited
     assert "curves.svg was edited" in caplog.text
+
+
+def test_metric_names_stay_text(make_run):
+    names = [r"$\frac$", "../a/b", ".._a_b", "A", "a", "<script>", "loss/train", "é" * 300]
+    make_run("run", log=lambda step: {name: i for i, name in enumerate(names)})
+    page = Parsed(report("run", tensorboard="logs"))
+    assert "script" not in page.tags
+    ends = dict(zip(*page.tables[1], strict=True))
+    assert [ends[name] for name in names] == list("01234567")
+    files = list(Path("run/figures").glob("metric-*.svg"))
+    assert len({file.name.lower() for file in files}) == len(names) + 1  # And lr.
+    assert set(names[:-1]) < {word for file in files for word in words(file)}
+    events = scalars("logs/run")
+    assert [events[name][-1] for name in names[:6]] == [(100, i) for i in range(6)]
+    assert len(events["loss/train"]) == len(events["loss/train_"]) == 100
+
+
+def test_runs_may_differ_in_their_metrics_and_options(make_run):
+    settings = {"train.log": ["undefined", "size"], "options.cap": 5.0}
+    logged = make_run("b", settings, log=lambda step: {"undefined": None, "size": 7})
+    for runs in ([make_run("a"), logged], [logged, "a"]):
+        results, metrics, _ = Parsed(report(*runs)).tables
+        rows = {row[0]: dict(zip(results[0], row, strict=True)) for row in results[1:]}
+        assert [(rows[run]["options.cap"], rows[run]["train.log"]) for run in "ab"] == [
+            ("–", "[]"),
+            ("5", "undefined,size"),
+        ]
+        assert metrics[0][1:] == ["size", "undefined", "lr"]
+        assert sorted(row[1:3] for row in metrics[1:]) == [["7", "not finite"], ["–", "–"]]
+        assert figures(".") == ["curves.svg", "metric-lr.svg", "metric-size.svg"]
+
+
+def test_a_loss_below_zero_is_drawn(make_run):
+    report(make_run("run", final=-5))
+    assert figures("run") == ["curves.svg"]

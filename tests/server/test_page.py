@@ -1,5 +1,6 @@
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -81,3 +82,20 @@ def test_a_visit(page, launch, names):
     expect(page.locator(".opblock-summary-path", has_text="/sample")).to_be_visible()
     assert not faults
     assert all(request.startswith((url, "data:")) for request in requests)
+
+
+def test_a_block_without_attention(page, launch):
+    Path("still.py").write_text(
+        "import jaxgpt\n"
+        "jaxgpt.register_block('still', lambda model: {}, lambda p, x, view, model: x)"
+    )
+    jaxgpt.load_plugin("still.py")
+    jaxgpt.train(jaxgpt.preset(model={"block": "still"}), "run", stop_at=0)
+    _, client = launch("--plugin", "still.py")
+    faults = []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.goto(str(client.base_url))
+    page.click("#sample")
+    page.locator(".drawn").first.hover()
+    expect(page.locator("#picked")).to_contain_text("was picked with", timeout=20_000)
+    assert not faults and page.locator(".attending").count() == 0

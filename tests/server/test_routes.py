@@ -34,7 +34,8 @@ def test_training_in_parts_equals_one_run_and_ends_with_the_schedule(connect, na
     assert loaded["documents"] == len(names.split())
     assert (loaded["vocabulary"], loaded["parameters"]) == (27, 4192)
     first = post(client, "/train", steps=100)
-    assert (first["step"], first["loss"]) == (100, trained.metrics[99]["loss"])
+    losses, tokens = np.array([(m["loss"], m["tokens"]) for m in trained.metrics[90:100]]).T
+    assert (first["step"], first["loss"]) == (100, pytest.approx(losses @ tokens / tokens.sum()))
 
     Path("run").rename("moved")
     client = connect("moved")
@@ -204,3 +205,9 @@ def test_attention_has_a_limit(connect, trained, monkeypatch):
     client = connect(trained.path)
     post(client, "/attention", prompt="ab")
     assert "limit of 36" in post(client, "/attention", 422, prompt="abc")["detail"]
+
+
+def test_grouped_queries_are_served(connect):
+    jaxgpt.train(jaxgpt.preset(model={"kv_heads": 2}), "run", stop_at=0)
+    [heads] = connect().post("/attention", json={"prompt": "em"}).json()["attention"]
+    assert [sum(weights) for weights in heads] == pytest.approx([1] * 4)

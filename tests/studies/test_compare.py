@@ -95,10 +95,13 @@ def test_a_verdict_says_when_an_arm_trained_on_more(compare):
 
 
 @pytest.mark.parametrize(("mode", "unequal"), [("lines", False), ("stream", True)])
-def test_training_under_other_tokenizers_is_measured_in_bytes(compare, mode, unequal):
+def test_loss_and_training_under_other_tokenizers_are_measured_in_bytes(compare, mode, unequal):
     """A step takes whole lines, or a fixed number of tokens of a stream."""
     arms = {"char": {}, "bpe": {"data.tokenizer": "bpe", "data.vocab_size": 400}}
-    [difference] = compare(arms=arms, set={"data.mode": mode}, seeds=2).comparison.differences
+    study = compare(arms=arms, set={"data.mode": mode}, seeds=2)
+    [difference], [char, _] = study.comparison.differences, study.comparison.arms
+    assert study.unit == "bits per byte"
+    assert char.values[0] == pytest.approx(study.results[0].test_loss / np.log(2))
     assert ("trained on" in difference.reason) == ("bytes" in difference.reason) == unequal
 
 
@@ -137,13 +140,6 @@ def test_the_seeds_of_an_earlier_sweep_are_not_fresh(sweep, compare):
     assert compare(arms=GOOD_AND_SLOW).comparison.exploratory
     shifted = compare(arms=GOOD_AND_SLOW, set={"seed": 100}).comparison
     assert (shifted.exploratory, shifted.seeds) == (False, [100, 101, 102, 103])
-
-
-def test_other_tokenizers_are_compared_in_bits_per_byte(compare):
-    study = compare(arms={"char": {}, "byte": {"data.tokenizer": "byte"}}, seeds=2)
-    assert study.unit == "bits per byte"
-    first = study.results[0]
-    assert study.comparison.arms[0].values[0] == pytest.approx(first.test_loss / np.log(2))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pytest
 import jaxgpt
 from jaxgpt import UserError
 from jaxgpt.engine.trainer import Trainer
+from jaxgpt.storage.files import FORMAT
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.design import read_design
 
@@ -93,12 +94,12 @@ def test_a_result_is_not_reused_after_its_config_or_data_changed(sweep, names):
 
 
 def test_a_result_is_not_reused_after_its_plugin_changed(sweep):
-    slope = [0.1]
-    jaxgpt.register_activation("leaky", lambda x: jax.nn.leaky_relu(x, slope[0]))
-    first = sweep(set={"model.activation": "leaky"})
-    assert sweep(set={"model.activation": "leaky"}).trained == 0
+    slope, settings = [0.1], {"model.block": "leaky"}  # A block this small compiles quickly.
+    jaxgpt.register_block("leaky", lambda _: {}, lambda p, x, *_: jax.nn.leaky_relu(x, slope[0]))
+    first = sweep(set=settings)
+    assert sweep(set=settings).trained == 0
     slope[0] = 0.5
-    second = sweep(set={"model.activation": "leaky"})
+    second = sweep(set=settings)
     assert second.trained == 1
     assert second.best.valid_loss != first.best.valid_loss
 
@@ -108,8 +109,8 @@ def test_an_interrupted_cohort_resumes_from_its_checkpoint(sweep, monkeypatch):
     whole = sweep("whole", **design)
     train, run, firsts = CohortFolder.train, Trainer.run, []
 
-    def stop_early(self, dataset, signals, advance):
-        train(self, dataset, signals, lambda steps: steps and signals.append(signal.SIGTERM))
+    def stop_early(self, signals, advance, rehearsals):
+        train(self, signals, lambda steps: steps and signals.append(signal.SIGTERM), rehearsals)
 
     def watched(self, until):
         firsts.append(self.step)
@@ -123,8 +124,7 @@ def test_an_interrupted_cohort_resumes_from_its_checkpoint(sweep, monkeypatch):
     assert max(firsts) > 0
     assert losses(resumed) == losses(whole)
     for a, b in zip(resumed.curves(resumed.results), whole.curves(whole.results), strict=True):
-        np.testing.assert_array_equal(a.loss, b.loss)
-        np.testing.assert_array_equal(a.valid_loss, b.valid_loss)
+        np.testing.assert_equal(a.metrics, b.metrics)
 
 
 def test_a_killed_sweep_finishes_as_an_unbroken_one(names, cli):
@@ -149,7 +149,9 @@ def test_cohorts_spread_over_devices(names):
     script = (
         "import jaxgpt; from jaxgpt.engine.trainer import Trainer; run = Trainer.run\n"
         "Trainer.run = lambda t, n: print(*t.state.step.devices(), flush=True) or run(t, n)\n"
-        "jaxgpt.sweep(preset='microgpt', set={'train.steps': 5}, seeds=2, report=False)"
+        "small = {'train.steps': 5, 'data.valid': 0, 'model.block': 'idle'}\n"
+        "jaxgpt.register_block('idle', lambda model: {}, lambda p, x, view, model: x)\n"
+        "jaxgpt.sweep(preset='microgpt', set=small, seeds=2, report=False)"
     )
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
@@ -235,7 +237,7 @@ def test_a_folder_of_other_files_is_left_alone(sweep):
 
 def test_a_study_of_a_later_format_is_refused(sweep):
     sweep()
-    Path("study/study.json").write_text(json.dumps({"program": "jaxgpt", "format": 2}))
+    Path("study/study.json").write_text(json.dumps({"program": "jaxgpt", "format": FORMAT + 1}))
     with pytest.raises(UserError, match="upgrade"):
         sweep()
 

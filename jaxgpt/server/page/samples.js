@@ -70,13 +70,14 @@ function showAttention({ span, p, piece }, seen) {
     );
   }
   const heads = seen.attention.flat();
-  const weights = heads[$("head").selectedIndex - 1] ?? mean(heads);
-  const most = Math.max(...weights);
+  const weights = heads[$("head").selectedIndex - 1] ?? (heads.length ? mean(heads) : []);
+  const most = Math.max(...weights, Number.MIN_VALUE);
   [...span.parentNode.children].forEach((other, t) => {
     other.style.setProperty("--weight", (0.8 * (weights[t - seen.dropped] ?? 0)) / most);
     other.classList.toggle("chosen", other === span);
   });
-  span.parentNode.classList.add("attending");
+  // A plugin's block may have no attention.
+  span.parentNode.classList.toggle("attending", heads.length > 0);
   $("picked").textContent =
     `“${visible(piece)}” was picked with probability ${percent(p)}. ` +
     "Before temperature, the likeliest were:";
