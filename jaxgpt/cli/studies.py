@@ -36,7 +36,8 @@ def study_flags(parser: ArgumentParser) -> None:
 
 
 def previewed(preview: "Preview") -> Output:
-    keys = list(dict.fromkeys(key for run in preview.runs for key in run))
+    named = dict.fromkeys(key for run in preview.runs for key in run)
+    keys = sorted(named, key=lambda key: key == "done")
     text = table(keys, [[run.get(key) for key in keys] for run in preview.runs])
     text += (
         f"\n\n{len(preview.runs)} runs, {preview.to_train} to train; cohorts: {preview.cohorts}; "
@@ -90,7 +91,7 @@ def compare(args: Namespace) -> Output:
         [
             [
                 a.name,
-                number(a.mean),
+                "diverged" if a.mean is None else number(a.mean),
                 f"{a.parameters:,}",
                 f"{a.tokens:,}",
                 f"{a.seconds:.3g}",

@@ -25,6 +25,8 @@ def test_a_grid_over_an_option_that_one_arm_has(cli, small, rows):
     design = small | {"arms": ARMS, "grid": {"options.scale": [0.5, 2.0]}, "seeds": 2}
     design["set"]["train.log"] = ["grad_norm"]
     Path("study.toml").write_bytes(msgspec.toml.encode(design))
+    header = cli("sweep", "study.toml", "--dry-run").out.split()[:5]
+    assert header == ["phase", "arm", "seed", "options.scale", "done"]
     lines = cli("sweep", "study.toml", "--out", "study").out.splitlines()
     assert sorted(line.split()[:3] for line in lines[1:4]) == [
         ["plain", "–", "cross_entropy"],
