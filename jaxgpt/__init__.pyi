@@ -18,11 +18,15 @@ from jaxgpt.exchange import export_run as export_run
 from jaxgpt.exchange import import_run as import_run
 from jaxgpt.model.attention import attention_spec as attention_spec
 from jaxgpt.model.attention import self_attention as self_attention
+from jaxgpt.model.gpt import block_spec as block_spec
 from jaxgpt.model.gpt import gpt_apply as gpt_apply
+from jaxgpt.model.gpt import transformer_block as transformer_block
 from jaxgpt.model.init import count_parameters as count_parameters
 from jaxgpt.model.init import gpt_init as gpt_init
 from jaxgpt.model.init import gpt_specs as gpt_specs
 from jaxgpt.model.layers import View as View
+from jaxgpt.model.layers import dense as dense
+from jaxgpt.model.layers import dense_specs as dense_specs
 from jaxgpt.model.layers import dropout as dropout
 from jaxgpt.model.layers import linear as linear
 from jaxgpt.model.layers import mlp as mlp

@@ -72,9 +72,17 @@ def attention_spec(model: Model) -> Params:
 
 
 def self_attention(
-    p: Params, x: Array, view: View, model: Model, cache: Cache | None = None
+    p: Params,
+    x: Array,
+    view: View,
+    model: Model,
+    cache: Cache | None = None,
+    scale: Array | None = None,
 ) -> tuple[Array, Extras]:
-    """[B, T, D] -> [B, T, D]. With a cache, the new keys and values go in at their position."""
+    """[B, T, D] -> [B, T, D]. With a cache, the new keys and values go in at their position.
+
+    `scale` multiplies the queries [B, H, T, K], and so the scores.
+    """
     (B, T, _), H, K = x.shape, model.heads, model.head_size
     qkv = jnp.split(linear(p["qkv"], x), [H * K, (H + model.kv_heads) * K], axis=-1)
     q, k, v = (part.reshape(B, T, -1, K).swapaxes(1, 2) for part in qkv)
@@ -84,6 +92,8 @@ def self_attention(
         q, k = rotate(q, view.positions, model), rotate(k, view.positions, model)
     if model.mup:
         q *= (MUP_HEAD_SIZE / K) ** 0.5
+    if scale is not None:
+        q *= scale
     if cache is not None:
         k = lax.dynamic_update_slice_in_dim(cache[0], k, view.positions[0, 0], axis=2)
         v = lax.dynamic_update_slice_in_dim(cache[1], v, view.positions[0, 0], axis=2)

@@ -40,20 +40,26 @@ from jaxgpt.parts import Part, Registry, pinned
 MAX_UNROLLED = 6
 
 
-def block_spec(model: Model) -> Params:
+def block_spec(model: Model, mixer: Params | None = None) -> Params:
+    """The specs of another `mixer` take the place of attention's."""
     norms = {"attention_norm": norm_spec(model), "mlp_norm": norm_spec(model)}
-    return norms | attention_spec(model) | {"mlp": mlp_spec(model)}
+    return norms | (attention_spec(model) if mixer is None else mixer) | {"mlp": mlp_spec(model)}
 
 
 def transformer_block(
-    p: Params, x: Array, view: View, model: Model, cache: Cache | None = None
+    p: Params,
+    x: Array,
+    view: View,
+    model: Model,
+    cache: Cache | None = None,
+    mixer: Callable[..., tuple[Array, Extras]] = self_attention,
 ) -> tuple[Array, Extras]:
     """[B, T, D] -> [B, T, D]: attention, then the MLP, each added to the residual stream."""
 
     def normed(place: str, name: str, x: Array) -> Array:
         return norm(p[name], x, model) if model.norm_place == place else x
 
-    y, attended = self_attention(p, normed("pre", "attention_norm", x), view, model, cache)
+    y, attended = mixer(p, normed("pre", "attention_norm", x), view, model, cache)
     x = normed("post", "attention_norm", x + dropout(y, view, 1, model))
     y, extras = mlp(p["mlp"], normed("pre", "mlp_norm", x), view, model)
     x = normed("post", "mlp_norm", x + dropout(y, view, 2, model))
