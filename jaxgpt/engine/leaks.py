@@ -1,24 +1,21 @@
-"""A block that sees the tokens that it predicts gets a wonderful loss, which means nothing."""
+"""A plugin that sees the tokens that it predicts gets a wonderful loss, which means nothing."""
 
 import jax
 import numpy as np
 
 from jaxgpt.data.packing import PADDING
-from jaxgpt.engine.replay import agree, random_rows, stirred
+from jaxgpt.engine.replay import agree, plugins, random_rows, stirred
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import gpt_shapes
-from jaxgpt.parts import Pinned
-
-PASSED: set[object] = set()
+from jaxgpt.parts import model_parts
 
 
 def check_for_leaks(trainer: Trainer) -> None:
     """Change half a row, and see that a plugin's loss on the other half stays as it is."""
     model, evaluator = trainer.model, trainer.validate
-    mixers = [name for name in (model.block, model.attention) if isinstance(name, Pinned)]
-    case = (jax.tree.structure(model), evaluator.split.boundaries is None)
-    if not mixers or evaluator.width < 2 or case in PASSED:
+    suspects = plugins(model_parts(model))  # Even a norm gets whole rows.
+    if not suspects or evaluator.width < 2:
         return
     shapes = gpt_shapes(model)
     zeros = jax.tree.map(lambda x: np.zeros((*trainer.recipe.seed.shape, *x.shape)), shapes)
@@ -37,7 +34,6 @@ def check_for_leaks(trainer: Trainer) -> None:
         ]
         if not agree(losses[0], losses[1], 1e-5):
             raise UserError(
-                f"the plugin {mixers[0].partition('@')[0]!r} lets a token see {what}, so its loss "
-                "would be false; keep to the mask, or start afresh where view.positions is 0"
+                f"{' or '.join(suspects)} lets a token see {what}, so its loss would be false; mix "
+                "tokens only as the mask allows, or start afresh where view.positions is 0"
             )
-    PASSED.add(case)

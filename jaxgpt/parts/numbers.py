@@ -1,6 +1,6 @@
 """Structure is static and numbers are traced: to JAX, `Model` and `Optim` are pytrees."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -34,7 +34,7 @@ def _flatten(section: Section) -> tuple[list[Any], tuple[Section, tuple[str, ...
     return list(numbers.values()), (structure, tuple(numbers))
 
 
-def _unflatten(static: tuple[Section, tuple[str, ...]], values: Any) -> Section:
+def _unflatten(static: tuple[Section, tuple[str, ...]], values: Iterable[object]) -> Section:
     structure, keys = static
     return with_numbers(structure, dict(zip(keys, values, strict=True)))
 

@@ -68,7 +68,7 @@ class Registry(dict[str, Part]):
     def takes(self, name: str, keyword: str) -> bool:
         return keyword in parameter_names(self[name].apply)
 
-    def apply(self, name: str, model: Model, /, *args: Any, **offered: Any) -> Any:
+    def apply(self, name: str, model: Model, /, *args: object, **offered: object) -> Any:
         """Call a part. It gets those of its options, and of `offered`, that it has names for."""
         return call(self[name].apply, self[name], model, args, offered)
 
@@ -78,7 +78,7 @@ class Registry(dict[str, Part]):
 
 
 def call(
-    function: Callable[..., Any], part: Part, model: Model, args: tuple, offered: dict[str, Any]
+    function: Callable[..., Any], part: Part, model: Model, args: tuple, offered: dict[str, object]
 ) -> Any:
     names, given = parameter_names(function), dict(model.options)
     options = {name: given.get(name, default) for name, default in part.options.items()}

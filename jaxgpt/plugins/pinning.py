@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import hashlib
+import os
+import sysconfig
 import traceback
 import types
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, errors
 from msgspec.structs import replace
 
 from jaxgpt.config import Model
@@ -20,6 +22,7 @@ from jaxgpt.parts import Part, Pinned, Registry
 from jaxgpt.plugins.contracts import CONTRACTS, Breach, Trial
 
 DIFFERENTIATED = ("model.", "train.loss")
+Function = TypeVar("Function")
 
 
 def pin(table: Registry, name: str, part: Part, model: Model) -> Pinned:
@@ -31,7 +34,7 @@ def pin(table: Registry, name: str, part: Part, model: Model) -> Pinned:
     trial = Trial(table, Pinned.of(name, part), set())
     options = dict(part.options) | dict(model.options)
 
-    def outputs(x: Array, model: Model) -> tuple[Array, Any]:
+    def outputs(x: Array, model: Model) -> tuple[Array, list[Array]]:
         leaves = jax.tree.leaves(CONTRACTS[table.key](trial, x, model))
         return sum((jnp.sum(leaf, dtype=jnp.float32) for leaf in leaves), x), leaves
 
@@ -39,7 +42,8 @@ def pin(table: Registry, name: str, part: Part, model: Model) -> Pinned:
     try:
         lowered = numpy_rules(jax.jit(program).lower)(
             jax.ShapeDtypeStruct((), jnp.float32),
-            jax.tree.map(float, replace(model, options=tuple(sorted(options.items())))),
+            # The values do not matter, and under a caller's `jit` they are not known.
+            jax.tree.map(lambda _: 1.0, replace(model, options=tuple(sorted(options.items())))),
         )
     except UserError:
         raise
@@ -53,7 +57,7 @@ def pin(table: Registry, name: str, part: Part, model: Model) -> Pinned:
     )
 
 
-def frozen(function: Any) -> Any:
+def frozen(function: Function) -> Function | types.FunctionType:
     """A copy that keeps today's globals, whatever a notebook's cell assigns to them later."""
     if not isinstance(function, types.FunctionType):
         return function
@@ -69,10 +73,15 @@ def frozen(function: Any) -> Any:
 def explain(error: Exception) -> str:
     if isinstance(error, Breach):
         return str(error)
-    libraries = ("site-packages", str(Path(__file__).parents[1]), "contextlib")
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
+    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
+    own = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
+    ]
     place = f" at line {own[-1].lineno} of {own[-1].filename}" if own else ""
-    if isinstance(error, jax.errors.ConcretizationTypeError):
+    if isinstance(error, errors.TracerArrayConversionError):
+        return f"gives a traced array to NumPy{place}; use jax.numpy"
+    if isinstance(error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError):
         return f"uses a traced number in Python{place}; use jnp.where, or declare an int or a bool"
     return f"fails{place}: {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -21,13 +21,15 @@ from jaxgpt.model.gpt import BLOCKS
 from jaxgpt.model.layers import ACTIVATIONS, MLPS, NORMS
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import Part, Registry
-from jaxgpt.plugins.pinning import pin
+from jaxgpt.parts.registry import parameter_names
+from jaxgpt.plugins.pinning import explain, pin
 from jaxgpt.training.loss import LOSSES
 from jaxgpt.training.metrics import METRICS
 from jaxgpt.training.optimizers import OPTIMIZERS
 
 Options = Mapping[str, Option] | None
 WithExtras = Callable[..., Array | tuple[object, ...]]
+OFFERED = ("norm_eps", "drop", "scored", "cache", "roles")
 
 
 def register_activation(
@@ -102,6 +104,17 @@ def register(table: Registry, name: str, part: Part, options: Options) -> None:
                 f"{table.key} {name!r} declares the option {key!r} as {default!r}; give it a name "
                 "that Python allows, and a float, int, bool or string"
             )
+        if key in OFFERED:
+            raise UserError(
+                f"{table.key} {name!r} declares the option {key!r}, a keyword that jaxgpt itself "
+                "passes; rename it"
+            )
+        # It would vary nothing, in silence.
+        if not any({key, "**"} & parameter_names(f) for f in (part.apply, part.specs) if f):
+            raise UserError(
+                f"{table.key} {name!r} declares the option {key!r}, but has no argument of that "
+                "name; add one"
+            )
     part = dataclasses.replace(part, options=defaults)
     table.register(name, dataclasses.replace(part, pin=functools.partial(pin, table, name, part)))
 
@@ -110,4 +123,9 @@ def load_plugin(path: str | Path) -> None:
     """Run a Python file that calls the functions above."""
     if not Path(path).is_file():
         raise UserError(f"there is no plugin file {path}; check the path")
-    runpy.run_path(str(path), run_name=Path(path).stem)
+    try:
+        runpy.run_path(str(path), run_name=Path(path).stem)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"the plugin file {path} {explain(error)}") from error

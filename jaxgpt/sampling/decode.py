@@ -4,11 +4,14 @@ Here `params["blocks"]` is a list of layers: slicing a stack would copy every we
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from jaxgpt.accel.kernels import accelerated
 from jaxgpt.config import Model
@@ -22,39 +25,42 @@ from jaxgpt.sampling.pick import Picking, distribution, pick
 class Request(NamedTuple):
     """Up to `steps` more tokens for each row that is not `done`."""
 
-    last: Any
-    done: Any
-    uniforms: Any
+    last: NDArray
+    done: NDArray
+    uniforms: NDArray
     """[at least steps, B]."""
-    steps: Any
-    end: Any
+    steps: np.int32
+    end: np.int32
     """The token that finishes a row; -1 for none."""
     picking: Picking
 
 
 Written = tuple[Array, Array]
 """Tokens, -1 once a row is finished, and their probabilities, shaped like the uniforms."""
+Memory = TypeVar("Memory")
 
 
 def by_layer(params: Params, model: Model) -> Params:
     return params | {"blocks": unstack(params["blocks"], model)}
 
 
-def logits_at(index: Any) -> Callable[[Params, Array, Model], Array]:
+def logits_at(index: ArrayLike) -> Callable[[Params, Array, Model], Array]:
     """A readout [B, T, D] -> [B, V]."""
     return lambda params, x, model: unembed(params, x[:, index], model)
 
 
 def write(
-    advance: Callable[[Any, Array, Array], tuple[Array, Any]], memory: Any, request: Request
-) -> tuple[Written, Any]:
+    advance: Callable[[Memory, Array, Array], tuple[Array, Memory]],
+    memory: Memory,
+    request: Request,
+) -> tuple[Written, Memory]:
     """Feed each token to `advance`, which gives logits and its new memory, and pick the next."""
 
-    def unfinished(carry: Any) -> Array:
+    def unfinished(carry: tuple) -> Array:
         i, _, done, *_ = carry
         return (i < request.steps) & ~done.all()
 
-    def one_token(carry: Any) -> Any:
+    def one_token(carry: tuple) -> tuple:
         i, last, done, memory, (tokens, probs) = carry
         logits, memory = advance(memory, last, i)
         token, prob = pick(distribution(logits, request.picking), request.uniforms[i])

@@ -202,7 +202,7 @@ class Writer:
         last, done = self.history(rows, at, 1)[:, 0], self.done[rows] | (rows < 0)
         return Request(last, done, uniforms, steps, self.end, self.picking)
 
-    def take(self, rows: NDArray, at: int, steps: int, written: Written) -> None:
+    def take(self, rows: NDArray, at: int, steps: np.int32, written: Written) -> None:
         live = ~self.done[rows] & (rows >= 0)
         rows = rows[live]
         tokens, probabilities = (np.asarray(part)[:steps, live] for part in written)

@@ -1,6 +1,6 @@
 """From logits to one token."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jaxgpt.config import Sample
 class Picking(NamedTuple):
     """Traced, so that a new value compiles nothing. The filters are None when both are off."""
 
-    temperature: Any
-    filters: tuple[Any, Any] | None
+    temperature: np.float32
+    filters: tuple[np.int32, np.float32] | None
 
     @classmethod
     def of(cls, sample: Sample, vocab_size: int) -> "Picking":
