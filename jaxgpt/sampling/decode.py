@@ -21,6 +21,8 @@ from jaxgpt.model.layers import View, causal_view
 from jaxgpt.model.specs import Params
 from jaxgpt.sampling.pick import Picking, distribution, pick
 
+TRIAL_SPAN = 64
+
 
 class Request(NamedTuple):
     """Up to `steps` more tokens for each row that is not `done`."""
@@ -86,17 +88,34 @@ def prefill(
     return jax.tree.map(lambda cache: jnp.repeat(cache, rows, axis=0), caches)
 
 
+def next_logits(
+    params: Params, model: Model, caches: list[Cache], last: Array, position: Array
+) -> tuple[Array, list[Cache]]:
+    """Tokens `last` [B] stand at `position`, and the caches hold all that comes before them."""
+    mask = jnp.arange(caches[0][0].shape[2]) <= position
+    view = View(position.reshape(1, 1), mask.reshape(1, 1, 1, -1))
+    result = forward(params, last[:, None], view, model, readout=logits_at(-1), caches=caches)
+    return result.output, result.caches
+
+
+def cache_is_exact(params: Params, model: Model) -> Array:
+    """By trial: a plugin may read earlier tokens in ways that keys and values do not hold."""
+    span = min(model.context, TRIAL_SPAN)
+    known = max(span - 2, span // 2)  # Where it can, the cache keeps an empty place.
+    tokens = jnp.arange(known + 1)[None] % model.vocab_size
+    caches = prefill(params, model, tokens[:, :-1] if known else None, rows=1, span=span)
+    cached, _ = next_logits(params, model, caches, tokens[:, -1], jnp.int32(known))
+    full = forward(params, tokens, causal_view(known + 1), model, readout=logits_at(-1)).output
+    return jnp.abs(cached - full).max() <= 1e-4 * jnp.abs(full).max()
+
+
 def write_cached(
     params: Params, model: Model, caches: list[Cache], position: Array, request: Request
 ) -> tuple[Written, list[Cache]]:
-    """`request.last` stands at `position`, and the caches hold all that comes before it."""
-    span = caches[0][0].shape[2]
+    """`request.last` stands at `position`."""
 
     def advance(caches: list[Cache], last: Array, i: Array) -> tuple[Array, list[Cache]]:
-        mask = jnp.arange(span) <= position + i
-        view = View((position + i).reshape(1, 1), mask.reshape(1, 1, 1, span))
-        result = forward(params, last[:, None], view, model, readout=logits_at(-1), caches=caches)
-        return result.output, result.caches
+        return next_logits(params, model, caches, last, position + i)
 
     return write(advance, caches, request)
 

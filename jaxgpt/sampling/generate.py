@@ -17,8 +17,16 @@ from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError
 from jaxgpt.model.gpt import BLOCKS, check_ids
 from jaxgpt.model.specs import Params
-from jaxgpt.parts import pinned
-from jaxgpt.sampling.decode import Request, Written, by_layer, prefill, write_cached, write_uncached
+from jaxgpt.parts import Pinned, model_parts, pinned
+from jaxgpt.sampling.decode import (
+    Request,
+    Written,
+    by_layer,
+    cache_is_exact,
+    prefill,
+    write_cached,
+    write_uncached,
+)
 from jaxgpt.sampling.pick import Picking
 
 # Tokens per compiled call. Between calls Python looks for stop text and hears Ctrl-C.
@@ -66,13 +74,20 @@ def generate(
         Program(by_layer)(params, model), model, recent, sample, end, seed, uniforms, stop
     )
     within = min(sample.length, model.context - len(recent) + 1)
-    if BLOCKS.takes(model.block, "cache"):
+    if can_cache(writer.params, model):
         writer.cached(within)
     else:
         writer.uncached(0, within)
     writer.uncached(within, sample.length)
     used = writer.lengths.max(initial=0)
     return Generated(writer.tokens[:used].T, writer.probabilities[:used].T, writer.lengths)
+
+
+def can_cache(params: Params, model: Model) -> bool:
+    if not BLOCKS.takes(model.block, "cache"):
+        return False
+    has_plugins = any(isinstance(name, Pinned) for _, name in model_parts(model))
+    return not has_plugins or bool(Program(cache_is_exact, Tuning())(params, model))
 
 
 def round_up(n: int, bits: int = 1) -> int:

@@ -13,6 +13,8 @@ SMALL = {"vocab_size": 5, "width": 8, "heads": 2, "context": 8, "init_std": 0.3}
 MODELS = {
     "learned": {},
     "rope": {"position": "rope", "layers": 2, "qk_norm": True, "mup": True, "base_width": 4},
+    "grouped": {"heads": 4, "kv_heads": 2, "head_size": 6, "position": "rope", "rope_base": 3.0},
+    "post-norm": {"position": "none", "norm_place": "post", "norm_gain": True, "norm_eps": 0.1},
     "long": {"context": 80, "tied": True, "final_norm": True},
     "deep": {"layers": 7, "init_std": 0.15},
     "one position": {"context": 1},
@@ -49,6 +51,8 @@ def full_pass(params, windows, model):
     [
         *[("learned", known) for known in (1, 3, 8, 20)],
         ("rope", 3),
+        ("grouped", 3),
+        ("post-norm", 3),
         ("long", 2),
         ("long", 70),
         ("deep", 3),
