@@ -19,6 +19,7 @@ def test_a_run_opens_scores_samples_and_resumes():
     run = jaxgpt.load("run")
     assert (run.step, run.status, len(run.metrics)) == (20, "stopped", 20)
     assert run.evaluate().loss == pytest.approx(run.valid_loss, abs=1e-5)
+    assert run.train_loss == pytest.approx(np.mean([line["loss"] for line in run.metrics[-2:]]))
     assert all(sample.new is not None for sample in run.sample(count=3))
     resumed, afresh = jaxgpt.train(run.config, "run"), jaxgpt.train(run.config, "afresh")
     assert resumed.metrics[:20] == run.metrics[:20]

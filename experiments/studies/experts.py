@@ -17,7 +17,7 @@ def switch(p, x, model, scored, experts, balance):
     # Every expert computes every token, so none is dropped and no work is saved.
     outputs = jnp.stack([jaxgpt.dense(p[f"expert{i}"], x, model) for i in range(experts)], -1)
     y = (outputs * (chosen * probs)[:, :, None]).sum(-1)
-    share = scored[..., None] / jnp.maximum(scored.sum(), 1)
+    share = scored[..., None] / scored.sum()
     load, mean_prob = (share * chosen).sum((0, 1)), (share * probs).sum((0, 1))
     return y, balance * experts * (load * mean_prob).sum(), {"max_load": load.max()}
 

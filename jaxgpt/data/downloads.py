@@ -81,7 +81,9 @@ def refresh(url: str, path: Path) -> None:
             stamp = stamp_of(partial)
             if path.is_file() and not filecmp.cmp(path, partial, shallow=False):
                 # Runs that trained on it have no other way to their splits.
-                earlier = path.replace(path.with_name(f"previous-{path.name}"))
+                earlier = path.replace(
+                    path.with_name(f"previous-{uuid.uuid4().hex[:8]}-{path.name}")
+                )
                 log.warning("%s has changed. Its earlier content is in %s.", url, earlier)
             partial.replace(path)
         finally:

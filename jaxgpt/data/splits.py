@@ -19,6 +19,8 @@ log = logging.getLogger("jaxgpt")
 
 # Indices into SPLITS, and one for copies of held-out text that their split has no room for.
 TRAIN, VALID, TEST, SURPLUS = range(4)
+# Less is a sentence or two, perhaps repeated, and a part that is held out could not be learned.
+MIN_DISTINCT = 256
 
 
 def plain(text: str) -> str:
@@ -82,10 +84,10 @@ def content_spans(marks: Marks, data: Data, held_out: int) -> Spans | None:
     starts, keys = group_text(marks, held_out)
     # A piece may bring a boundary with it, if it is the last of its document in its split.
     lengths = np.diff(starts, append=marks.length) + (len(marks.starts) > 1)
-    _, group = np.unique(scramble(keys), return_inverse=True)
+    _, first, group = np.unique(scramble(keys), return_index=True, return_inverse=True)
     sizes = np.bincount(group, lengths)
     splits = np.full(len(sizes), TRAIN)
-    filled = True
+    filled = lengths[first].sum() >= MIN_DISTINCT or not data.valid + data.test
     for split, share, direction in ((VALID, data.valid, 1), (TEST, data.test, -1)):
         wanted = min(share * marks.length, held_out)
         free = np.flatnonzero(splits == TRAIN)[::direction]

@@ -76,6 +76,12 @@ class Progress(msgspec.Struct):
             return "diverged"
         return "stopped" if self.step < steps else "ok"
 
+    def take_in(self, first: NDArray, losses: NDArray, tokens: NDArray, steps: int) -> None:
+        """Format 1 knew neither a mean loss nor a finite divergence, but its curves show both."""
+        if self.fingerprint is None and self.diverged_at is None and len(first):
+            self.first_loss = float(first[0])
+            self.summarise(losses, tokens, steps)
+
     def summarise(self, losses: NDArray, tokens: NDArray, steps: int) -> None:
         """Take in the latest steps' losses, which end at `step`, and their counts of tokens."""
         window = slice(-min(math.ceil(self.step / 10), MAX_WINDOW), None)

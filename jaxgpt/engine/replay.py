@@ -26,8 +26,9 @@ from jaxgpt.engine.trainer import Trainer
 from jaxgpt.model.init import gpt_specs
 from jaxgpt.model.specs import MATRICES, Params, Spec, is_spec, map_specs
 from jaxgpt.parts import Pinned, model_parts, parts_in_use
+from jaxgpt.training.step import State
 
-COMPUTING = ("accel", "data", "engine", "model", "parts", "training")
+COMPUTING = ("accel", "config", "data", "engine", "model", "parts", "training")
 JAX_OPTIONS = re.compile("prng|threefry|random|x64|precision|softmax|default_dtype")
 # The relative differences that rounding explains.
 REHEARSAL = {"float32": 5e-5, "bfloat16": 3e-2}
@@ -99,6 +100,16 @@ def stirred(params: Params, model: Model) -> Params:
     return map_specs(stir, gpt_specs(model), jax.device_get(params))
 
 
+def at_step(state: State, step: jax.Array) -> State:
+    """With the optimizer's own counts of steps set too."""
+
+    def leaf(x: jax.Array) -> jax.Array:
+        counts = (x.shape, x.dtype) == (step.shape, step.dtype)
+        return jax.device_put(step, may_alias=False) if counts else x
+
+    return state._replace(step=step, optimizer=jax.tree.map(leaf, state.optimizer))
+
+
 def rehearse(trainer: Trainer, known: Rehearsals) -> NDArray:
     """Figures [members, N] of two steps, early and late in the schedule, from stirred weights."""
     recipe, layout, members = trainer.recipe, trainer.layout, len(trainer.seeds)
@@ -117,7 +128,7 @@ def rehearse(trainer: Trainer, known: Rehearsals) -> NDArray:
     before = stirred(layout.fetch(state.params), trainer.model)
     state, figures = state._replace(params=layout.put_weights(jax.tree.map(np.copy, before))), []
     for step in (0, int(0.8 * trainer.config.train.steps)):
-        state = state._replace(step=layout.put_weights(each(step, np.int32)))
+        state = at_step(state, layout.put_weights(each(step, np.int32)))
         state, metrics = trainer.advance(state, feed)
         first = {name: np.asarray(x).reshape(members, -1)[:, 0] for name, x in metrics.items()}
         figures += [np.log(first.pop("lr") + 1e-30), *first.values()]
@@ -150,6 +161,13 @@ def computes_alike(
 ) -> bool:
     """For the members of `progress`. Those with no fingerprint replay their `first_losses`."""
     count, tolerance = len(progress), REHEARSAL[trainer.config.train.dtype]
+    earlier, optimizer = (
+        progress[0].fingerprint,
+        plugins([("optim.name", trainer.config.optim.name)]),
+    )
+    # An optimizer's state may act at any step, so an edit to it can hide from a short replay.
+    if earlier and earlier.code == known.code and optimizer.items() - earlier.parts.items():
+        return False
     if recorded := [m.fingerprint.rehearsal for m in progress if m.fingerprint]:
         if not agree(rehearse(trainer, known)[:count], recorded, tolerance):  # type: ignore[arg-type]
             return False

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from jaxgpt.config import Config, nested, override
+from jaxgpt.config import Config, flatten, nested, override
 from jaxgpt.data.tokenizers import restore_tokenizer
 from jaxgpt.engine.progress import Progress
 from jaxgpt.errors import UserError
@@ -14,6 +14,7 @@ from jaxgpt.model.init import gpt_shapes
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.storage.checkpoints import map_named, named
+from jaxgpt.storage.migrations import stored_config
 
 PARTS = ("jaxgpt.config", "jaxgpt.tokenizer", "jaxgpt.progress")
 
@@ -35,7 +36,7 @@ def read(path: Path, out: Path) -> Run:
         raise UserError(f"jaxgpt did not export {path}; for a GPT-2 model, give its whole folder")
     try:
         settings, description, progress = (json.loads(metadata[part]) for part in PARTS)
-        config = placeless(override(Config(), settings))
+        config = placeless(stored_config(flatten(settings)))
         tokenizer = restore_tokenizer(description)
         progress = msgspec.convert(progress, Progress)
         if tokenizer.vocab_size != config.model.vocab_size:

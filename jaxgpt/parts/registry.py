@@ -55,9 +55,10 @@ class Registry(dict[str, Part]):
         self.key, self.built_in = key, frozenset(built_in)
         TABLES[key] = self
 
+    def __getitem__(self, name: str) -> Part:
+        return name.part if isinstance(name, Pinned) else super().__getitem__(name)
+
     def __missing__(self, name: str) -> Part:
-        if isinstance(name, Pinned):
-            return name.part
         raise unknown(self.key, name, self, " (if a plugin defines it, pass --plugin FILE)")
 
     def register(self, name: str, part: Part) -> None:

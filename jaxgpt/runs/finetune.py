@@ -1,5 +1,6 @@
 """Starting from another run's model: what it hands down, and a recipe that does not wreck it."""
 
+import contextlib
 import hashlib
 import logging
 from pathlib import Path
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from jaxgpt.config import Config, Data, flatten, override
 from jaxgpt.config import preset as named_preset
 from jaxgpt.data.corpus import is_folder
+from jaxgpt.data.dataset import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import check_shapes
@@ -48,8 +50,8 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
     # The options of the parent's loss and optimizer stay behind with them.
     options = tuple(item for item in parent.model.options if item[0] in declared_options(config))
     config = replace(config, model=replace(parent.model, options=options))
-    if changes.get("data.path", parent.data.path) != parent.data.path:
-        # The parent's splits and encoding say nothing about another file.
+    if not is_same_text(changes.get("data.path", parent.data.path), directory):
+        # The parent's splits and encoding say nothing about another text.
         kept = {key: getattr(parent.data, key) for key in ("mode", "tokenizer", "vocab_size")}
         config = override(config, data=Data(**kept))
     if is_folder(str(changes.get("data.path", ""))):
@@ -62,6 +64,18 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         config = gentle(override(config, RECIPE), changes)
     check_inherited(flatten(config) | changes, parent, init)
     return override(config, changes)
+
+
+def is_same_text(path: str, parent: RunDirectory) -> bool:
+    """With other splits, a fine-tune would be scored on text that its parent trained on."""
+    data, data_hash = parent.config().data, parent.manifest()["data_hash"]
+    if path == data.path or data_hash is None or is_folder(path):
+        return path == data.path
+    if all(getattr(data, key) == getattr(Data(), key) for key in ("split", "valid", "test")):
+        return False  # It makes no difference.
+    with contextlib.suppress(UserError):
+        return load_dataset(replace(data, path=path), parent.tokenizer()).digest == data_hash
+    return False
 
 
 def gentle(config: Config, changes: dict[str, Any]) -> Config:

@@ -45,6 +45,10 @@ class MetricsFile:
 
         return curves(first), curves(last)
 
+    def summarise(self, progress: Progress, steps: int) -> None:
+        first, last = self.ends(progress.step)
+        progress.take_in(first["loss"][0], last["loss"][0], last["tokens"][0], steps)
+
     def rewind(self, step: int) -> None:
         if self.writes:
             count = self.lines_up_to(step)

@@ -163,6 +163,8 @@ def load(path: str | Path, step: int | None = None) -> Run:
         raise UserError(f"{path} has no checkpoint yet; let it train for longer")
     arrays, [progress] = found
     [params] = jax.device_put(arrays).values()
+    if progress.fingerprint is None:
+        MetricsFile(directory.path).summarise(progress, config.train.steps)
     run = Run(directory.path, config, directory.tokenizer(), params, progress, model)
     check_meaning(run, model)
     if progress.fingerprint is None and manifest.get("plugin_hash"):

@@ -82,13 +82,11 @@ class CohortFolder:
 
     def progress(self) -> list[Progress]:
         progress = msgspec.convert(read_json(self.path / "progress.json"), list[Progress])
-        if progress[0].fingerprint is None:  # Format 1 knew neither a mean nor a finite divergence.
+        if progress[0].fingerprint is None:
             steps = self.resolved.train.steps
             first, last = CurvesFile(self.path, len(progress), steps, np.empty(0)).ends(steps)
-            for index, member in enumerate(progress):
-                if member.diverged_at is None:
-                    member.first_loss = float(first["loss"][index, 0])
-                    member.summarise(last["loss"][index], last["tokens"][index], steps)
+            for i, member in enumerate(progress):
+                member.take_in(first["loss"][i], last["loss"][i], last["tokens"][i], steps)
         return progress
 
     def weights(self) -> Params:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from jaxgpt.config import flatten, override, read_toml
+from jaxgpt.config import OPTIONS, flatten, override, read_toml
 from jaxgpt.runs.directory import PLACEMENT
 from jaxgpt.storage.files import read_json
 from jaxgpt.studies.design import Candidate, Design
@@ -22,6 +22,8 @@ def has_planned(directory: Path, arms: Sequence[Candidate]) -> bool:
     for cohort in read_json(directory / "plan.json"):
         for member in cohort["members"]:
             settings = flatten(cohort["config"] | {"optim": member["optim"]})
+            settings |= {OPTIONS + name: value for name, value in settings.pop("model.options", [])}
+            settings |= member.get("numbers", {})
             settings = {k: v for k, v in settings.items() if not k.startswith(IGNORED)}
             planned[repr(settings)] = settings
     wanted = (flatten(override(arm.config, point)) for arm in arms for point in arm.points)
@@ -45,7 +47,7 @@ def alike(old: Any, new: Any) -> bool:
     """Equal, but for paths that have moved with the current folder."""
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys() and all(alike(old[key], new[key]) for key in old)
-    if isinstance(old, list) and isinstance(new, list):
+    if isinstance(old, list) and isinstance(new, list | tuple):
         return len(old) == len(new) and all(map(alike, old, new))
     return old == new or (isinstance(old, str) and isinstance(new, str) and moved(old, new))
 

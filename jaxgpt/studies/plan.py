@@ -1,6 +1,7 @@
 """Which runs train together. Rounding depends on the cohort, so a plan is stored and kept."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -76,18 +77,29 @@ class Cohort(Struct, frozen=True):
 def read_plan(study: Path) -> list[Cohort]:
     stored = read_json(study / "plan.json") if (study / "plan.json").exists() else []
     plan = zip(msgspec.convert(stored, list[Cohort]), stored, strict=True)
-    return [own if own.members[0].job else from_format_1(own, raw) for own, raw in plan]
+    return [
+        with_jobs(own if own.members[0].numbers else from_format_1(own, raw)) for own, raw in plan
+    ]
+
+
+def with_jobs(cohort: Cohort) -> Cohort:
+    """A job's name leaves out the defaults, which can be edited. The stored settings decide."""
+    names = functools.cache(functools.partial(names_of, data_hash=cohort.data_hash))
+    members = [
+        replace(member, job=f"{names(replace(config, seed=0))[1]}-{member.seed}")
+        for member, config in zip(cohort.members, cohort.configs(), strict=False)
+    ]
+    return replace(cohort, structure=names(cohort.config)[0], members=members)
 
 
 def from_format_1(cohort: Cohort, stored: dict) -> Cohort:
-    """Its runs keep their names, and stand for the jobs that ask for the same settings."""
-    config, members = stored_config(flatten(stored["config"])), []
-    for member in cohort.members:
-        optim = replace(member.optim, nesterov=config.optim.nesterov)
-        structure, name = names_of(replace(config, optim=optim), cohort.data_hash)
-        job, numbers = f"{name}-{member.seed}", numbers_of(config.model)
-        members.append(replace(member, optim=optim, job=job, numbers=numbers))
-    return replace(cohort, structure=structure, config=config, members=members)
+    config = stored_config(flatten(stored["config"]))
+    nesterov, numbers = config.optim.nesterov, numbers_of(config.model)
+    members = [
+        replace(member, optim=replace(member.optim, nesterov=nesterov), numbers=numbers)
+        for member in cohort.members
+    ]
+    return replace(cohort, config=config, members=members)
 
 
 def run_bytes(config: Config, dataset: Dataset) -> int:

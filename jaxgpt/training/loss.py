@@ -55,7 +55,8 @@ def total_loss(
 ) -> Loss:
     """Of a batch [B, T], in which a negative target is not scored."""
     (B, T), scored = batch.inputs.shape, batch.targets >= 0
-    view = causal_view(T, batch.segments)._replace(scored=scored, rngs=rngs)
+    # A pass of nothing but padding looks full to the blocks, which may divide by its tokens.
+    view = causal_view(T, batch.segments)._replace(scored=scored | ~scored.any(), rngs=rngs)
 
     def summed(params: Params, x: Array, targets: Array) -> Array:
         logits = unembed(params, x, model)

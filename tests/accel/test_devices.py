@@ -164,4 +164,4 @@ def test_a_model_that_would_pass_a_memory_cap_is_refused():
     capped = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh", *train]
     done = subprocess.run(capped, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "training needs about 16.1 GB" in done.stderr
+    assert "training needs about 16.5 GB" in done.stderr

@@ -49,8 +49,9 @@ def test_a_change_is_noticed(site, validator, caplog, tmp_path):
     assert site.bodies == (1 if validator else 2) and not caplog.text
     site.text = "otto\n"
     assert site.read() == "otto\n" and "has changed" in caplog.text
-    [previous] = tmp_path.rglob("previous-*")
-    assert previous.read_text() == "anna\n"
+    site.text = "ida\n"
+    assert site.read() == "ida\n"
+    assert {path.read_text() for path in tmp_path.rglob("previous-*")} == {"anna\n", "otto\n"}
 
 
 @pytest.mark.parametrize("fault", [{"status": 404}, {"status": 503}, {"missing": 9}])

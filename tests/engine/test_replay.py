@@ -7,10 +7,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxgpt
 from jaxgpt.engine import replay
+from jaxgpt.studies import jobs
 
 TINY = {"model.width": 8, "model.heads": 1, "model.context": 4, "train.steps": 20}
 K = 1.0
@@ -101,3 +103,24 @@ def test_an_edit_to_the_source(file, old, new, trained):
     again = f"sweep(out='study', set={TINY}, seeds=1, report=False)"
     script = f"import jaxgpt; jaxgpt.enable_cache(); print(jaxgpt.{again}.trained)"
     assert int(subprocess.check_output([sys.executable, "-c", script])) == trained
+
+
+def test_an_edit_to_a_default_setting_retrains(monkeypatch):
+    first = sweep()
+    # What an edit of the schema does: another rate, which now counts as the default.
+    monkeypatch.setitem(jobs.DEFAULTS, "optim.lr", 0.001)
+    assert sweep(**{"optim.lr": 0.001}).trained == 1
+    assert sweep(**{"optim.lr": 0.01}).results[0].run == first.results[0].run
+
+
+@pytest.mark.parametrize(("step", "upgraded"), [(5, True), (18, False)])
+def test_an_edit_to_an_optimizer_that_acts_only_later_retrains(monkeypatch, step, upgraded):
+    def sweep_with(factor):
+        later = optax.scale_by_schedule(lambda count: jnp.where(count > step, factor, 1.0))
+        jaxgpt.register_optimizer("later", lambda optim: optax.chain(optax.sgd(optim.lr), later))
+        return sweep(**{"optim.name": "later"})
+
+    sweep_with(1.0)
+    if upgraded:
+        monkeypatch.setattr(replay, "IMPORTED", "another release")
+    assert sweep_with(0.5).trained == 1

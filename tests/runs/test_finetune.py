@@ -86,6 +86,14 @@ def test_a_stopped_fine_tune_resumes_once_its_parent_is_gone(cli, parent, tune, 
     assert jaxgpt.load("tuned").metrics == jaxgpt.load("unbroken").metrics
 
 
+def test_the_parents_own_text_keeps_the_parents_splits(tune):
+    data = {"path": "items.txt", "split": "end", "valid": 0.2}
+    parent = jaxgpt.train(jaxgpt.preset(data=data), "parent", stop_at=0)
+    assert jaxgpt.configure(shutil.copy("items.txt", "copy.txt"), init="parent").data.split == "end"
+    Path("copy.txt").write_text("\n".join(ITEMS[1:]))
+    assert jaxgpt.configure("copy.txt", init=parent.path).data.split == "content"
+
+
 def test_a_preset_gives_its_recipe_and_not_its_model(parent):
     config = jaxgpt.configure(init=parent.path, preset="makemore")
     assert (config.model, config.optim) == (parent.config.model, jaxgpt.preset("makemore").optim)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import jaxgpt
 from jaxgpt.data.tokenizers import ByteTokenizer, CharTokenizer, WordTokenizer
 from jaxgpt.engine.progress import Progress
-from jaxgpt.model.attention import ATTENTIONS
 from jaxgpt.model.init import gpt_shapes
+from jaxgpt.parts import pinned
 from jaxgpt.runs.inspection import label, token_texts
 
 LETTERS = CharTokenizer([*"abcdefghijklmnopqrstuvwxyz", "\n"])
@@ -24,7 +24,7 @@ def fresh(**model):
     params = jax.tree.map(
         lambda leaf: np.float32(rng.normal(0, 0.3, leaf.shape)), gpt_shapes(config.model)
     )
-    return jaxgpt.Run(Path(), config, LETTERS, params, Progress())
+    return jaxgpt.Run(Path(), config, LETTERS, params, Progress(), pinned(config.model))
 
 
 @pytest.mark.parametrize(("unit", "kind"), [("letter", CharTokenizer), ("word", WordTokenizer)])
@@ -44,7 +44,7 @@ def test_it_matches_tinygpt(reference, unit, kind):
     }
     output = {"weight": w["out"], "bias": w["outb"][0]}
     params = {"token": w["tok"], "position": w["pos"], "blocks": block, "output": output}
-    run = jaxgpt.Run(Path(), config, kind(case["vocab"]), params, Progress())
+    run = jaxgpt.Run(Path(), config, kind(case["vocab"]), params, Progress(), config.model)
 
     forward = case["forward"]
     seen = jaxgpt.inspect(run, forward["prompt"])
@@ -70,11 +70,11 @@ def test_it_agrees_with_the_forward_pass(model):
     assert not np.triu(seen.attention, 1).any()
 
 
-def test_a_plugins_rule_gives_its_own_weights(monkeypatch):
+def test_a_plugins_rule_gives_its_own_weights():
     def even(q, k, v, mask):
         return mask / mask.sum(-1, keepdims=True) @ v
 
-    monkeypatch.setitem(ATTENTIONS, "even", even)
+    jaxgpt.register_attention("even", even)
     seen = jaxgpt.inspect(fresh(attention="even"), "abc")
     np.testing.assert_allclose(seen.attention[0, 2, 3], 0.25)
 

@@ -178,6 +178,15 @@ def test_a_batch_with_nothing_to_score_is_no_divergence_and_moves_no_weight():
     chex.assert_trees_all_equal(after.params, before.params)
 
 
+def test_a_pass_of_padding_does_not_spoil_a_term_that_is_a_mean():
+    def mlp(p, x, model, scored):
+        return x, (x[..., 0] * (scored / scored.sum())).sum()
+
+    jaxgpt.register_mlp("mean", lambda model: {}, mlp)
+    state = jaxgpt.init_state(jaxgpt.override(configure(), model={"mlp": "mean"}))
+    assert not jaxgpt.train_step(state, BATCH._replace(targets=np.full((2, 5), -1)))[0].diverged
+
+
 def test_under_jit_an_unknown_target_gives_no_loss():
     bad = BATCH._replace(targets=BATCH.inputs + 1)
     assert np.isnan(jax.jit(jaxgpt.gpt_loss)(take(configure())[0], bad, configure().model))
