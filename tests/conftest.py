@@ -10,6 +10,10 @@ from hypothesis import settings
 import jaxgpt
 from jaxgpt.cli.main import main
 
+# Compiling takes most of the tests' time. With XLA_FLAGS set, even to nothing, it is done as usual.
+QUICKLY = "--xla_backend_optimization_level=0"
+QUICKLY += " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", QUICKLY)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

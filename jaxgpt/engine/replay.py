@@ -16,6 +16,7 @@ import optax
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
+from jaxgpt.accel.placement import Layout
 from jaxgpt.config import Config, Model
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.draws import random_bits, random_uniform
@@ -100,14 +101,14 @@ def stirred(params: Params, model: Model) -> Params:
     return map_specs(stir, gpt_specs(model), jax.device_get(params))
 
 
-def at_step(state: State, step: jax.Array) -> State:
+def at_step(state: State, step: NDArray, layout: Layout) -> State:
     """With the optimizer's own counts of steps set too."""
 
     def leaf(x: jax.Array) -> jax.Array:
         counts = (x.shape, x.dtype) == (step.shape, step.dtype)
-        return jax.device_put(step, may_alias=False) if counts else x
+        return layout.put_weights(step.copy()) if counts else x
 
-    return state._replace(step=step, optimizer=jax.tree.map(leaf, state.optimizer))
+    return state._replace(step=leaf(state.step), optimizer=jax.tree.map(leaf, state.optimizer))
 
 
 def rehearse(trainer: Trainer, known: Rehearsals) -> NDArray:
@@ -128,7 +129,7 @@ def rehearse(trainer: Trainer, known: Rehearsals) -> NDArray:
     before = stirred(layout.fetch(state.params), trainer.model)
     state, figures = state._replace(params=layout.put_weights(jax.tree.map(np.copy, before))), []
     for step in (0, int(0.8 * trainer.config.train.steps)):
-        state = at_step(state, layout.put_weights(each(step, np.int32)))
+        state = at_step(state, each(step, np.int32), layout)
         state, metrics = trainer.advance(state, feed)
         first = {name: np.asarray(x).reshape(members, -1)[:, 0] for name, x in metrics.items()}
         figures += [np.log(first.pop("lr") + 1e-30), *first.values()]

@@ -115,7 +115,7 @@ def test_the_step_and_the_sampler_lower_for_accelerators(names, patch, target, d
     ]
     for program, arguments, static in programs:
         traced = program.jitted(*arguments, **static).trace(*arguments)
-        text = traced.lower(lowering_platforms=[target]).as_text()
+        text = traced.lower(lowering_platforms=(target,)).as_text()
         products = [line for line in text.splitlines() if "= stablehlo.dot_general" in line]
         assert products
         assert all("HIGHEST" in line for line in products)

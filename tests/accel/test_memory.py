@@ -102,4 +102,4 @@ def test_any_number_of_programs_takes_only_so_many_memory_maps():
         return len(psutil.Process().memory_maps(grouped=False))
 
     full = programs.MAX_PROGRAMS
-    assert maps_after(range(2, 2 + full)) + full > maps_after(range(100, 100 + full))
+    assert maps_after(range(100, 100 + full)) + full > maps_after(range(200, 200 + full))

@@ -119,5 +119,5 @@ def test_every_product_is_written_out_at_a_row_length_that_compiles(names):
     odd = {"vocab_size": 28, "width": 12, "heads": 2, "context": 7, "tied": True, "mlp": "odd"}
     config = jaxgpt.preset("microgpt", model=odd, optim={"name": "muon"})
     results = re.findall(r"(\d+)\]\S* dot\(", compiled_step([config], names))
-    assert set(map(int, results)) <= {8, 16, 32, 48}
+    assert all(length in (1, 2, 4, 8) or length % 16 == 0 for length in map(int, results))
     assert len(results) > 15

@@ -141,7 +141,7 @@ def test_options_are_flags(cli):
     Path("idea.py").write_text(
         "import jaxgpt\n"
         "options = {'low_slope': 0.1, 'taps': 1, 'gated': False, 'mode': 'a'}\n"
-        "jaxgpt.register_activation('flagged', lambda x, low_slope: x * low_slope, options)\n"
+        "jaxgpt.register_activation('flagged', lambda x, low_slope, **_: x * low_slope, options)\n"
     )
     train = [
         "train",

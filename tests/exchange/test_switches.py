@@ -28,7 +28,7 @@ def plugins():
     jaxgpt.register_block(
         "Shift",
         lambda model: {"mix": jaxgpt.linear_spec(model, model.width, model.width, bias=False)},
-        lambda p, x, view, model, gain: x + gain * jaxgpt.linear(p["mix"], x),
+        lambda p, x, view, model, gain, **_: x + gain * jaxgpt.linear(p["mix"], x),
         options={"gain": 1.0, "taps": 2, "mode": "a", "gated": False},
     )
     jaxgpt.register_activation("tilted", lambda x, tilt: abs(x) + tilt * x, options={"tilt": 0.1})

@@ -1,6 +1,5 @@
 """Every study file and command keeps its own results."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -94,10 +93,6 @@ def test_a_directory_that_records_no_source_goes_by_its_runs(project, finished):
     lost = [] if finished else ["results.json", "results.csv", "study.toml", "looks.json"]
     for name in ["sources.json", *lost]:
         Path("studies/question", name).unlink(missing_ok=True)
-    plan = json.loads((file := Path("studies/question/plan.json")).read_text())
-    for cohort in plan:  # The release that recorded no source had no lists among its settings.
-        del cohort["config"]["model"]["options"], cohort["config"]["train"]["log"]
-    file.write_text(json.dumps(plan))
     project()
     assert compare("B/question.toml").path == "studies/question-2"
     again = compare("A/question.toml")
