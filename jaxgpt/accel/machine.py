@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import psutil
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -25,6 +26,13 @@ def cgroup_limits(controller: str, *names: str) -> Iterator[list[int]]:
         for folder in (CGROUPS / controllers / path for path in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
                 yield [int(word) for name in names for word in (folder / name).read_text().split()]
+
+
+@functools.cache
+def memory_bytes() -> int:
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = [limit for name in names for [limit] in cgroup_limits("memory", name)]
+    return min([psutil.virtual_memory().total, *limits])
 
 
 @functools.cache

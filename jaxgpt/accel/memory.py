@@ -34,12 +34,10 @@ def available_bytes() -> int:
     """The memory of one accelerator, or what this process may take of the machine's."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
-    process, limits = psutil.Process(), [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory.limit_in_bytes"):
-        limits += [limit for [limit] in machine.cgroup_limits("memory", name)]
+    process = psutil.Process()
     if psutil.LINUX and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        limits.append(cap - process.memory_info().vms)
-    return min(limits)
+        return min(machine.memory_bytes(), cap - process.memory_info().vms)
+    return machine.memory_bytes()
 
 
 def may_not_fit(estimate: int) -> bool:

@@ -127,7 +127,9 @@ def total(inlined: Inlined, x: Array, *, axes: Axes, **_: object) -> Array | Non
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     rows, length, columns = map(math.prod, (before, [x.shape[i] for i in axes], after))
     if length > 1 and columns == 1 and len(before) > 1:
-        return lax.reshape(lax.reduce_sum(lax.reshape(x, (rows, length)), [1]), (*before, *after))
+        summed = lax.reduce_sum(lax.reshape(x, (rows, length)), [1])
+        # Fused into a later sum, rows that fill no whole vectors take four times as long.
+        return lax.reshape(barrier(summed) if length % 8 else summed, (*before, *after))
     if length < 2 or columns == 1 or rows > 8 * length:
         return None
     # Two rows of them, or XLA would turn the product back into a sum.

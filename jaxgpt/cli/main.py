@@ -32,12 +32,14 @@ class Notes(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr)
 
 
-def build_parser() -> Parser:
+def build_parser(chosen: str) -> Parser:
+    """Only the `chosen` command gets its flags, which take some milliseconds to make."""
     parser = Parser(prog="jaxgpt", description="Fast, repeatable experiments on small GPTs.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (add_flags, command) in COMMANDS.items():
         sub = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        add_flags(sub)
+        if name == chosen:
+            add_flags(sub)
         sub.add_argument("--json", action="store_true", help="print one JSON object")
         sub.add_argument(
             "--plugin",
@@ -52,7 +54,8 @@ def build_parser() -> Parser:
 def main(arguments: Sequence[str]) -> int:
     """Run one command, and give its exit status."""
     try:
-        args = build_parser().parse_args(arguments or ["--help"])
+        arguments = arguments or ["--help"]
+        args = build_parser(arguments[0]).parse_args(arguments)
         if args.command not in WITHOUT_JAX:
             jaxgpt.enable_cache()
         hosts.join(args)

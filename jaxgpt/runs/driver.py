@@ -14,6 +14,7 @@ from jaxgpt.engine.trainer import Trainer
 from jaxgpt.errors import UserError
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import parts_in_use
+from jaxgpt.storage.arrays import import_orbax
 from jaxgpt.storage.checkpoints import Checkpoints
 
 SAVE_SECONDS = 30
@@ -68,6 +69,7 @@ class Driver:
             with ThreadPoolExecutor(1) as pool:  # XLA leaves a core idle while it compiles.
                 if not trainer.cohort:
                     pool.submit(trainer.validate.compile)
+                    pool.submit(import_orbax)
                 taken = replay.fingerprints(trainer, self.rehearsals)
             for member, fingerprint in zip(progress, taken, strict=True):
                 member.fingerprint = fingerprint

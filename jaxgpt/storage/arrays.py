@@ -1,6 +1,7 @@
 """Two ways to keep named arrays on a disk: orbax for a run, and one NumPy file for a cohort."""
 
 import contextlib
+import importlib
 import io
 import logging
 import re
@@ -8,6 +9,7 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +32,14 @@ class Store(NamedTuple):
     """Whether all processes must make each call."""
 
 
-@contextlib.contextmanager
-def orbax() -> Iterator[Any]:
-    import orbax.checkpoint.experimental.v1 as ocp
+def import_orbax() -> ModuleType:
+    """It takes a seventh of a second, and most commands can do without it or wait for it later."""
+    return importlib.import_module("orbax.checkpoint.experimental.v1")
 
+
+@contextlib.contextmanager
+def orbax() -> Iterator[ModuleType]:
+    ocp = import_orbax()
     options = ocp.Context()
     # With OCDBT, a checkpoint under a path with brackets saves and then cannot be loaded.
     options.array.saving.use_ocdbt = False

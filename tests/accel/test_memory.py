@@ -63,7 +63,7 @@ def cgroups(monkeypatch, tmp_path):
 )
 def test_the_processs_own_control_group_limits_its_memory(cgroups, membership, files):
     cgroups(membership, files)
-    assert memory.available_bytes() == 1000
+    assert machine.memory_bytes.__wrapped__() == 1000
 
 
 @pytest.mark.parametrize(("quota", "limited"), [("50000 100000", True), ("max 100000", False)])
