@@ -10,7 +10,7 @@ from jaxgpt.config import override as override
 from jaxgpt.config import preset as preset
 from jaxgpt.data.batches import batches as batches
 from jaxgpt.data.dataset import Dataset as Dataset
-from jaxgpt.data.dataset import load_dataset as load_dataset
+from jaxgpt.data.load import load_dataset as load_dataset
 from jaxgpt.data.packing import Batch as Batch
 from jaxgpt.data.tokenizers import Tokenizer as Tokenizer
 from jaxgpt.errors import UserError as UserError
@@ -45,6 +45,7 @@ from jaxgpt.plugins.register import register_metric as register_metric
 from jaxgpt.plugins.register import register_mlp as register_mlp
 from jaxgpt.plugins.register import register_norm as register_norm
 from jaxgpt.plugins.register import register_optimizer as register_optimizer
+from jaxgpt.plugins.register import register_task as register_task
 from jaxgpt.reports.report import report as report
 from jaxgpt.runs.configure import configure as configure
 from jaxgpt.runs.inspection import Inspection as Inspection

@@ -44,7 +44,7 @@ def whole_rows(
     # A quarter faster: each block of queries skips the keys after it.
     size, mixed = -(-q.shape[2] // 4), []
     for first in range(0, q.shape[2], size):
-        now, past = slice(first, first + size), slice(first + size)
+        now, past = slice(first, first + size), slice(k.shape[2] - q.shape[2] + first + size)
         mixed.append(rule(q[:, :, now], k[:, :, past], v[:, :, past], mask[:, :, now, past]))
     return jnp.concatenate(mixed, axis=2)
 

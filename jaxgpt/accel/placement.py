@@ -64,10 +64,10 @@ class Layout(NamedTuple):
     @classmethod
     def for_scoring(cls, model: Model, split: Split) -> "Layout":
         """Over the cores of a divided CPU, if there is enough to score."""
-        parameters = count_parameters(model)
-        if not cores.divided() or parameters * split.targets < LONG_SCORING:
+        parameters, tokens = count_parameters(model), len(split.tokens)
+        if not cores.divided() or parameters * tokens < LONG_SCORING:
             return cls()
-        return cls.over(jax.devices()[: cores.worthwhile(parameters, split.targets, split.targets)])
+        return cls.over(jax.devices()[: cores.worthwhile(parameters, tokens, tokens)])
 
     @property
     def devices(self) -> int:

@@ -25,7 +25,7 @@ def cpu_rules(inlined: Inlined) -> dict[str, Rule]:
     rules: dict[str, Rule] = {"dot_general": functools.partial(product, inlined)}
     if inlined != "nothing":
         rules["reduce_sum"] = functools.partial(total, inlined)
-        rules |= {"reduce_max": maximum, "div": quotient}
+        rules |= {"reduce_max": maximum, "argmax": first_maximum, "div": quotient}
     if inlined != "products":
         rules["stack"] = stacked
     return rules
@@ -153,6 +153,15 @@ def maximum(x: Array, *, axes: Axes, **_: object) -> Array | None:
     rows = lax.reshape(x, (math.prod(kept), x.size // math.prod(kept)))
     largest = ordered(lax.reduce_max(ordered(lax.bitcast_convert_type(rows, jnp.int32)), [1]))
     return lax.reshape(lax.bitcast_convert_type(largest, jnp.float32), kept)
+
+
+def first_maximum(x: Array, *, axes: Axes, index_dtype: DTypeLike) -> Array | None:
+    """XLA's own argmax goes one number at a time. A row with a NaN may give another index."""
+    if (largest := maximum(x, axes=axes)) is None:
+        return None
+    index = lax.broadcasted_iota(index_dtype, x.shape, x.ndim - 1)
+    below = lax.lt(x, lax.broadcast_in_dim(largest, x.shape, range(x.ndim - 1)))
+    return lax.reduce_min(lax.select(below, lax.full_like(index, x.shape[-1] - 1), index), axes)
 
 
 def stacked(*layers: Array, axis: int) -> Array | None:

@@ -41,10 +41,19 @@ class Data(Section, frozen=True):
     split: Annotated[
         Literal["content", "end"], doc("hold out by a hash of the content, or at the end")
     ] = "content"
+    answer_field: Annotated[str, doc("the column or key with each prompt's answer")] = ""
+    answer_after: Annotated[str, doc("in each line, the answer follows the last of this")] = ""
+    task: Annotated[str, doc("addition, modular, recall or a plugin's, in place of a file")] = ""
 
     def __post_init__(self) -> None:
         if self.valid + self.test >= 1:
             raise UserError("data.valid and data.test leave nothing to train on; lower them")
+        if self.task and self.path:
+            raise UserError("data.task makes its own examples; leave out the task or the file")
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self.answer_field or self.answer_after or self.task)
 
 
 class Model(Section, frozen=True):
@@ -173,12 +182,19 @@ class Train(Section, frozen=True):
     loss: Annotated[str, doc("the objective: cross_entropy or a plugin's")] = "cross_entropy"
     log: Annotated[tuple[str, ...], doc("further metrics to record at each step")] = ()
     keep_every: Annotated[Natural, doc("steps between weights that are kept; 0 for none")] = 0
+    metric: Annotated[
+        Literal["loss", "accuracy", "exact_match"],
+        doc("what picks the kept model, ranks a sweep and decides a comparison"),
+    ] = "loss"
+    target: Annotated[Amount, doc("stop once the validation metric reaches this; 0: never")] = 0.0
 
     def __post_init__(self) -> None:
         if self.accumulate > self.batch:
             raise UserError(
                 f"train.accumulate ({self.accumulate}) cannot exceed train.batch ({self.batch})"
             )
+        if self.metric != "loss" and self.target > 1:
+            raise UserError(f"{self.metric} is a share, so train.target must be 1 at most")
 
 
 class Sample(Section, frozen=True):
@@ -208,6 +224,13 @@ class Config(Section, frozen=True):
     optim: Optim = Optim()
     train: Train = Train()
     sample: Sample = Sample()
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """What a run measures beside the loss, in training and in validation."""
+        if self.data.has_answers:
+            return ("accuracy", "exact_match")
+        return ("accuracy",) if self.train.metric == "accuracy" else ()
 
     @property
     def options(self) -> dict[str, Option]:

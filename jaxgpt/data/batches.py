@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +10,12 @@ from numpy.typing import NDArray
 from jaxgpt.config import Config
 from jaxgpt.data.dataset import Dataset, Split
 from jaxgpt.data.draws import random_bits
-from jaxgpt.data.packing import Batch, Rows, pack
+from jaxgpt.data.packing import PADDING, Batch, Rows, pack
+from jaxgpt.errors import UserError
 
 PORTION_TOKENS = 2**20
+# Examples whose mean length is less than this share of the longest are cheaper packed.
+EVEN = 0.6
 
 
 @functools.lru_cache(maxsize=64)
@@ -22,31 +26,72 @@ def shuffled(seed: int, count: int, first_epoch: int, last_epoch: int) -> NDArra
     return order.astype(np.min_scalar_type(count)).ravel()
 
 
-def row_width(split: Split, context: int) -> int:
+class Shape(NamedTuple):
+    """How a split lies in rows."""
+
+    width: int
     """The context, or less if no document is that long."""
-    if split.boundaries is None:
-        return context
-    longest = int(np.diff(split.boundaries).max(initial=1))
-    return min(context, -(-longest // 8) * 8)
+    tail: int = 0
+    """If not 0, each example ends a row of its own, and only so many last positions are scored."""
+    segmented: bool = False
+    """Whether rows need `segments`."""
+
+    @classmethod
+    def of(cls, split: Split, context: int) -> "Shape":
+        if split.boundaries is None:
+            return cls(context)
+        lengths = split.lengths
+        longest = int(lengths.max(initial=1))
+        if split.answers is not None and longest > context:
+            raise UserError(
+                f"{split.longest} needs a context of {longest} tokens, and model.context is "
+                f"{context}; raise it, or shorten the example"
+            )
+        if split.answers is not None and split.targets and lengths.mean() >= EVEN * longest:
+            return cls(longest, int(np.diff(split.answers).max()) + 1, lengths.min() < longest)
+        return cls(min(context, -(-longest // 8) * 8), segmented=True)
+
+
+def row_width(split: Split, context: int) -> int:
+    return Shape.of(split, context).width
+
+
+def lay_out(split: Split, chosen: NDArray, shape: Shape, share: bool) -> Rows:
+    """The rows of the documents `chosen` [steps, documents]."""
+    tokens, boundaries, answers = split.tokens, split.boundaries, split.answers
+    assert boundaries is not None
+    starts = boundaries[chosen]
+    if answers is None:
+        return pack(tokens, starts, boundaries[chosen + 1] - starts, shape.width, share)
+    first, last = answers[chosen, 0], answers[chosen, 1]
+    if not shape.tail:
+        return pack(tokens, starts, last - starts, shape.width, share, first)
+    index = last.reshape(-1, 1) + np.arange(-shape.width, 1)
+    ids, real = tokens.take(index, mode="clip").astype(np.int32), index >= starts.reshape(-1, 1)
+    tail = np.s_[:, -shape.tail :]
+    targets = np.where(index[tail] >= first.reshape(-1, 1), ids[tail], PADDING)
+    segments = real[:, :-1].astype(np.int32) if shape.segmented else None
+    batch = Batch((ids * real)[:, :-1], targets, segments)
+    return Rows(batch, np.full(len(chosen), chosen.shape[1]))
 
 
 class Batcher:
     """Cuts a training split into steps of `batch` documents or windows."""
 
     def __init__(self, split: Split, batch: int, context: int) -> None:
-        self.split, self.batch = split, batch
-        self.width = row_width(split, context)
+        self.split, self.batch, self.shape = split, batch, Shape.of(split, context)
+        self.width = self.shape.width
         if split.boundaries is None:
             self.most_rows = batch
             self.epoch_steps = len(split.tokens) / (batch * context)
         else:
-            lengths = np.diff(split.boundaries)
+            lengths = split.lengths
             self.most_rows = batch * -(-int(lengths.max()) // self.width)
             self.epoch_steps = len(lengths) / batch
 
     def rows(self, seed: int, first: int, steps: int) -> Rows:
         """The rows of `steps` steps, after `first` steps have been taken."""
-        tokens, boundaries, _ = self.split
+        tokens, boundaries = self.split.tokens, self.split.boundaries
         index = np.arange(first * self.batch, (first + steps) * self.batch)
         if boundaries is None:
             starts = random_bits(seed, "windows", index) % np.uint64(len(tokens))
@@ -57,8 +102,7 @@ class Batcher:
         first_epoch, last_epoch = int(index[0]) // count, int(index[-1]) // count
         order = shuffled(seed, count, first_epoch, last_epoch)
         chosen = order[index - first_epoch * count].astype(np.int64).reshape(steps, self.batch)
-        starts = boundaries[chosen]
-        return pack(tokens, starts, boundaries[chosen + 1] - starts, self.width, self.batch > 1)
+        return lay_out(self.split, chosen, self.shape, share=self.batch > 1)
 
 
 def batches(config: Config, dataset: Dataset) -> Iterator[Batch]:
@@ -68,9 +112,14 @@ def batches(config: Config, dataset: Dataset) -> Iterator[Batch]:
     """
     batcher = Batcher(dataset.train, config.train.batch, config.model.context)
     for step in range(config.train.steps):
-        batch = batcher.rows(config.seed, step, 1).batch
-        rows = len(batch.inputs)
-        yield batch if config.data.mode == "stream" else pad(batch, 1 << (rows - 1).bit_length())
+        if dataset.task:
+            batch = dataset.task.whole_step(config, step)
+        else:
+            batch = batcher.rows(config.seed, step, 1).batch
+        (rows, width), tail = batch.inputs.shape, batch.targets.shape[1]
+        targets = np.pad(batch.targets, ((0, 0), (width - tail, 0)), constant_values=PADDING)
+        packed = dataset.train.boundaries is not None and not batcher.shape.tail
+        yield pad(batch._replace(targets=targets), 1 << (rows - 1).bit_length() if packed else rows)
 
 
 def pad(batch: Batch, rows: int) -> Batch:
@@ -84,12 +133,11 @@ def pad(batch: Batch, rows: int) -> Batch:
     )
 
 
-def every_token(split: Split, context: int) -> Batch:
-    """Rows that predict each token of a split once."""
-    edges = np.array([0, split.targets]) if split.boundaries is None else split.boundaries
-    share = split.boundaries is not None
-    width = row_width(split, context)
-    return pack(split.tokens, edges[None, :-1], np.diff(edges)[None], width, share).batch
+def every_token(split: Split, shape: Shape) -> Batch:
+    """Rows that predict each target of a split once."""
+    if split.boundaries is None:
+        return pack(split.tokens, np.array([[0]]), split.lengths[None], shape.width, False).batch
+    return lay_out(split, np.arange(len(split.boundaries) - 1)[None], shape, share=True).batch
 
 
 def portions(split: Split, context: int) -> Iterator[Split]:

@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -24,6 +24,9 @@ from jaxgpt.data.splits import content_spans, plain
 from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
 
+if TYPE_CHECKING:
+    from jaxgpt.data.tasks.generator import Generator
+
 
 class Split(NamedTuple):
     """Token ids, of which all but the first are predicted."""
@@ -33,14 +36,32 @@ class Split(NamedTuple):
     """For a list, where the boundary tokens stand: document i lies between entries i and i + 1."""
     bytes: float
     """The UTF-8 length of the predicted text, with a byte for each closing boundary."""
+    answers: NDArray | None = None
+    """[documents, 2]: the indices of each one's first and last predicted token, if not all are.
+
+    The last is its closing boundary, if it has one.
+    """
+    longest: str = "an example"
+    """Where the longest of those examples stands, for a message."""
 
     @property
     def targets(self) -> int:
+        """How many tokens are predicted."""
+        if self.answers is not None:
+            return int(np.diff(self.answers).sum()) + len(self.answers)
         return max(len(self.tokens) - 1, 0)
+
+    @property
+    def lengths(self) -> NDArray:
+        """How many tokens the model reads of each document; of running text, in all."""
+        if self.boundaries is None:
+            return np.array([self.targets])
+        ends = self.boundaries[1:] if self.answers is None else self.answers[:, 1]
+        return ends - self.boundaries[:-1]
 
     def mean_length(self, context: int) -> float:
         """The tokens in one window or document of a batch."""
-        return context if self.boundaries is None else self.targets / (len(self.boundaries) - 1)
+        return context if self.boundaries is None else float(self.lengths.mean())
 
     def bits_per_byte(self, loss: float | None) -> float | None:
         """From nats per token. Bare ids, which stand for no text, have none."""
@@ -59,6 +80,8 @@ class Dataset:
     """A hash of the content and the tokenizer, whatever the file is called."""
     known: NDArray | None = None
     """For a list, the sorted `fingerprints` of the training documents."""
+    task: "Generator | None" = None
+    """What makes fresh examples for each step. `train` is then only a sample of them."""
 
 
 def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
@@ -156,7 +179,7 @@ def data_hash(content: str, tokenizer: Tokenizer) -> str:
     return digest.hexdigest()
 
 
-def load_dataset(
+def read_dataset(
     data: Data, tokenizer: Tokenizer | None = None, *, any_lines: bool = False
 ) -> Dataset:
     """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made.

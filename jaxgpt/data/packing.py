@@ -13,7 +13,8 @@ GROUP = 64
 class Batch(NamedTuple):
     """Arrays [..., T]: each token, the one after it (-1 on padding), and which document it is in.
 
-    `segments` is None when no row holds more than one document.
+    `segments` is None when no row holds more than one document. Inside the engine, `targets` may
+    be narrower than the rest, and then belongs to the last positions.
     """
 
     inputs: Any
@@ -46,10 +47,18 @@ def first_fit(lengths: NDArray, width: int) -> tuple[NDArray, NDArray]:
     return rows, columns
 
 
-def pack(tokens: NDArray, starts: NDArray, lengths: NDArray, width: int, share: bool) -> Rows:
+def pack(
+    tokens: NDArray,
+    starts: NDArray,
+    lengths: NDArray,
+    width: int,
+    share: bool,
+    first_targets: NDArray | None = None,
+) -> Rows:
     """Lay out the spans [steps, documents] of `tokens`, cutting long ones into `width` chunks.
 
-    With `share`, short pieces share a row; without it each has its own.
+    With `share`, short pieces share a row; without it each has its own. A span's tokens before
+    the index in `first_targets` are not predicted.
     """
     chunks = -(-lengths // width)
     pieces = chunks.sum(axis=1)
@@ -76,5 +85,8 @@ def pack(tokens: NDArray, starts: NDArray, lengths: NDArray, width: int, share: 
         return flat.reshape(-1, width)
 
     segments = lay(np.repeat(slot, length), PADDING) if share else None
-    batch = Batch(lay(tokens[source], 0), lay(tokens[source + 1], PADDING), segments)
+    targets = tokens[source + 1].astype(np.int32)
+    if first_targets is not None:
+        targets[source + 1 < np.repeat(first_targets.ravel(), lengths.ravel())] = PADDING
+    batch = Batch(lay(tokens[source], 0), lay(targets, PADDING), segments)
     return Rows(batch, np.add.reduceat(used, first_group))

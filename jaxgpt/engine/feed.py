@@ -10,16 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgpt.accel import machine
 from jaxgpt.config import Config
 from jaxgpt.data.batches import Batcher
-from jaxgpt.data.dataset import Split
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.packing import PADDING, Batch, ranks
+from jaxgpt.data.tasks.generator import Fresh
 
 MAX_STEPS = 1024
 # What a feed holds, over all members, unless a few steps need more.
 FEED_TOKENS = 2**18
 # The fixed cost of a pass, in tokens that would take as long.
 PASS_COST = 64
+# On a CPU, a pass of about so many tokens keeps its activations in a core's cache.
+CACHED_TOKENS = 1024
 
 
 class Feed(NamedTuple):
@@ -31,29 +35,39 @@ class Feed(NamedTuple):
     """Whether each pass uses only the first half of its rows' width. None if too few would."""
     steps: Any
     """How many steps to take."""
+    fresh: Fresh | None = None
+    """For a generated task, which has no `batch`."""
 
 
 class Feeder:
-    def __init__(self, config: Config, split: Split, members: int, devices: int) -> None:
+    def __init__(self, config: Config, dataset: Dataset, members: int, devices: int) -> None:
+        split, task = dataset.train, dataset.task
         self.batcher = Batcher(split, config.train.batch, config.model.context)
         self.width = self.batcher.width
         # The same trial for every seed, so that all of them run the same program.
         trial_steps = int(np.clip(2**16 // (config.train.batch * self.width), 1, 128))
         trial, counts = self.batcher.rows(0, 0, trial_steps)
         rows = -(-cheapest_rows(counts, self.width) // config.train.accumulate)
+        if machine.platform() == "cpu":
+            rows = -(-rows // max(round(rows * self.width / (devices * CACHED_TOKENS)), 1))
         self.rows = -(-rows // devices) * devices
+        self.fresh = task and Fresh(task, self.rows // devices, config.train.batch)
         self.one_pass = self.batcher.most_rows <= self.rows
         # A single line cannot be packed with others, so it gets a narrower row where it fits.
         # With dropout, that would make a member's masks depend on its neighbours' lines.
-        alone = config.train.batch == 1 and not config.model.dropout
+        alone = config.train.batch == 1 and not config.model.dropout and split.answers is None
         self.halves = alone and np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5
         passes = np.ceil(counts / self.rows).mean()
         tokens = members * passes * self.rows * self.width
-        self.max_steps = int(np.clip(FEED_TOKENS // tokens, 4, MAX_STEPS))
+        self.max_steps = MAX_STEPS if task else int(np.clip(FEED_TOKENS // tokens, 4, MAX_STEPS))
         self.passes = self.max_steps if self.one_pass else int(2 * passes * self.max_steps)
 
     def feed(self, seeds: Sequence[int], first: int, steps: int) -> Feed:
         """`steps` steps after the `first`, for each seed."""
+        if self.fresh:
+            edges = np.arange(MAX_STEPS + 1, dtype=np.int32) * -(-self.fresh.batch // self.rows)
+            feed = Feed(Batch(None, None), edges, None, np.int32(steps), self.fresh)
+            return feed._replace(edges=None) if self.one_pass else feed
         distinct, member = np.unique(seeds, return_inverse=True)
         drawn = [self.batcher.rows(int(seed), first, steps) for seed in distinct]
         passes = -(-np.max([rows.counts for rows in drawn], axis=0) // self.rows)
@@ -66,16 +80,19 @@ class Feeder:
         def gather(parts: Sequence[NDArray], padding: int) -> NDArray | None:
             if parts[0] is None:
                 return None
-            pool = np.full((len(parts), self.passes * self.rows, self.width), padding, np.int32)
+            width = parts[0].shape[-1]
+            pool = np.full((len(parts), self.passes * self.rows, width), padding, np.int32)
             for own, place, part in zip(pool, places, parts, strict=True):
                 own[place] = part
-            passes = pool.reshape(len(parts), self.passes, self.rows, self.width)
+            passes = pool.reshape(len(parts), self.passes, self.rows, width)
             return passes[member] if len(seeds) > 1 else passes[0]
 
         fields = zip(*(rows.batch for rows in drawn), strict=True)
         batch = Batch(*map(gather, fields, (0, PADDING, 0)))
-        middle = batch.targets[..., self.width // 2].reshape(len(seeds), self.passes, self.rows)
-        short = (middle == PADDING).all(axis=(0, 2)) if self.halves else None
+        short = None
+        if self.halves:
+            middle = batch.targets[..., self.width // 2].reshape(len(seeds), self.passes, self.rows)
+            short = (middle == PADDING).all(axis=(0, 2))
         return Feed(batch, None if self.one_pass else edges, short, np.int32(steps))
 
 

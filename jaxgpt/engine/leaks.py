@@ -29,7 +29,7 @@ def check_for_leaks(trainer: Trainer) -> None:
         batch = batch._replace(targets=np.where(changed, PADDING, batch.targets))
         other = np.where(changed, (batch.inputs + 1) % model.vocab_size, batch.inputs)
         losses = [
-            evaluator.total(params, trainer.recipe.model, *evaluator.block(rows))
+            evaluator.sums(params, trainer.recipe.model, *evaluator.block(rows))[..., 0]
             for rows in (batch, batch._replace(inputs=other))
         ]
         if not agree(losses[0], losses[1], 1e-5):

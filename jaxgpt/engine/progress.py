@@ -21,6 +21,17 @@ def weighable(curves: Curves) -> Curves:
     return {**curves, "tokens": np.where(known, tokens, tokens[known].mean() if known.any() else 1)}
 
 
+def rank(scores: Mapping[str, float], metric: str) -> tuple[float, float]:
+    """Lower is better. The loss breaks ties."""
+    return 0 if metric == "loss" else -scores.get(metric, 0), scores["loss"]
+
+
+def reaches(scores: Mapping[str, float], metric: str, target: float) -> bool:
+    return target > 0 and (
+        scores[metric] <= target if metric == "loss" else scores[metric] >= target
+    )
+
+
 class Stretch(NamedTuple):
     """What the steps after `first` gave."""
 
@@ -44,10 +55,11 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
 
 class Signature(msgspec.Struct, frozen=True):
-    """The kept model's loss on a fixed row of `length` random tokens."""
+    """The kept model's loss on a fixed row of random tokens, from position `first` to `length`."""
 
     length: int
     loss: float
+    first: int = 0
 
 
 class Progress(msgspec.Struct):
@@ -69,12 +81,29 @@ class Progress(msgspec.Struct):
     first_loss: float | None = None
     fingerprint: Fingerprint | None = None
     signature: Signature | None = None
+    scores: dict[str, float] = {}
+    """The kept model's `accuracy` and `exact_match` on validation, where they are measured."""
+    target_step: int | None = None
+    """The evaluation at which the run reached `train.target`, and so ended."""
+
+    @property
+    def running(self) -> bool:
+        return self.diverged_at is None and self.target_step is None
+
+    def rank(self, metric: str) -> tuple[float, float]:
+        loss = math.inf if self.valid_loss is None else self.valid_loss
+        return rank(self.scores | {"loss": loss}, metric)
+
+    def keep(self, scores: Mapping[str, float]) -> None:
+        """The kept model's `loss` and other scores on validation; none if it is unscored."""
+        self.valid_loss = scores.get("loss")
+        self.scores = {name: value for name, value in scores.items() if name != "loss"}
 
     def status(self, steps: int) -> str:
         """`ok`, `stopped` before the last of `steps`, or `diverged`."""
         if self.diverged_at is not None:
             return "diverged"
-        return "stopped" if self.step < steps else "ok"
+        return "stopped" if self.step < steps and self.running else "ok"
 
     def take_in(self, first: NDArray, losses: NDArray, tokens: NDArray, steps: int) -> None:
         """Format 1 knew neither a mean loss nor a finite divergence, but its curves show both."""

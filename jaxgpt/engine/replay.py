@@ -183,7 +183,7 @@ def computes_alike(
     scored = [i for i, m in enumerate(progress) if m.valid_loss and m.diverged_at is None]
     if not scored:
         return True
-    now = trainer.valid_losses(trainer.layout.put_weights(kept))[scored]
+    now = trainer.scores(trainer.layout.put_weights(kept))["loss"][scored]
     return agree(now, [progress[i].valid_loss or 0 for i in scored], SCORING)
 
 
@@ -192,20 +192,23 @@ def random_rows(evaluator: Evaluator, length: int) -> Batch:
     ids = random_bits(0, "signature", np.arange(evaluator.width + 1))[None]
     ids = (ids % np.uint64(evaluator.model.vocab_size)).astype(np.int32)
     targets = np.where(np.arange(evaluator.width) < length, ids[:, 1:], PADDING)
-    packed = evaluator.split.boundaries is not None
-    return Batch(ids[:, :-1], targets, np.zeros_like(targets) if packed else None)
+    segments = np.zeros_like(targets) if evaluator.shape.segmented else None
+    return Batch(ids[:, :-1], targets, segments)
 
 
-def score(params: Params, evaluator: Evaluator, length: int) -> float:
-    total = evaluator.total(params, None, *evaluator.block(random_rows(evaluator, length)))
-    return float(total) / length
+def score(params: Params, evaluator: Evaluator, first: int, length: int) -> float:
+    row = random_rows(evaluator, length)
+    row.targets[:, :first] = PADDING
+    row = row._replace(targets=row.targets[:, -evaluator.shape.tail :])
+    return float(evaluator.sums(params, None, *evaluator.block(row))[0]) / (length - first)
 
 
 def sign(params: Params, evaluator: Evaluator, progress: Progress) -> Signature | None:
     """Diverged weights get none, since they magnify rounding."""
-    length = min(evaluator.width, MAX_SIGNATURE)
-    loss = score(params, evaluator, length) if progress.diverged_at is None else np.nan
-    return Signature(length, loss) if np.isfinite(loss) else None
+    first = evaluator.width - (evaluator.shape.tail or evaluator.width)
+    length = min(evaluator.width, first + MAX_SIGNATURE)
+    loss = score(params, evaluator, first, length) if progress.diverged_at is None else np.nan
+    return Signature(length, loss, first) if np.isfinite(loss) else None
 
 
 def signer(model: Model, length: int) -> Evaluator:
@@ -221,5 +224,5 @@ def predicts_alike(params: Params, model: Model, progress: Progress) -> bool:
     same_parts = plugins(model_parts(model)).items() <= fingerprint.parts.items()
     if same_parts and fingerprint.code == code_hash():
         return True
-    length = signature.length
-    return agree(score(params, signer(model, length), length), signature.loss, SCORING)
+    loss = score(params, signer(model, signature.length), signature.first, signature.length)
+    return agree(loss, signature.loss, SCORING)

@@ -59,23 +59,24 @@ def run_steps(feed: Feed, layout: Layout, flat: Flat, state: State) -> tuple[Sta
 
 def add_passes(state: State, feed: Feed, i: Array, flat: Flat, device: Any, devices: int) -> Totals:
     """The totals over the passes of step `i`, of the rows that this `device` holds."""
-    recipe, packed = state.recipe, feed.batch.segments is not None
-    recipe = dataclasses.replace(
-        recipe,
-        model=accelerated(recipe.model, feed.batch.inputs.shape[-1], packed, recipe.dropout),
-        objective=recipe.objective._replace(max_logits=max_logits()),
-    )
+    objective = state.recipe.objective._replace(max_logits=max_logits())
 
     @jax.jit
     def one_pass(index: Array, done: Array) -> Totals:
-        batch = jax.tree.map(lambda pool: pool[index], feed.batch)
+        recipe, part = state.recipe, done * devices + device
+        if feed.fresh:
+            batch = feed.fresh.part(recipe.seed, state.step, recipe.steps, part)
+        else:
+            batch = jax.tree.map(lambda pool: pool[index], feed.batch)
         rows, width = batch.inputs.shape
+        model = accelerated(recipe.model, width, batch.segments is not None, recipe.dropout)
+        recipe = dataclasses.replace(recipe, model=model, objective=objective)
 
         def over(columns: int) -> Callable[[], Totals]:
             def run() -> Totals:
-                part = jax.tree.map(lambda ids: ids[:, :columns], batch)
+                cut = jax.tree.map(lambda ids: ids[:, :columns], batch)
                 tree = state._replace(params=flat.unravel(state.params), recipe=recipe)
-                totals = gradient(tree, part, (done * devices + device) * rows)
+                totals = gradient(tree, cut, part * rows)
                 return totals._replace(grads=flat.ravel(totals.grads))
 
             return run

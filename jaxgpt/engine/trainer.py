@@ -20,8 +20,9 @@ from jaxgpt.data.batches import row_width
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.engine.evaluation import Evaluator
 from jaxgpt.engine.feed import Feed, Feeder
-from jaxgpt.engine.progress import MAX_WINDOW, Curves, Progress, Stretch
+from jaxgpt.engine.progress import MAX_WINDOW, Curves, Progress, Stretch, rank, reaches
 from jaxgpt.engine.stretch import run_stretch
+from jaxgpt.errors import UserError
 from jaxgpt.model.init import count_parameters, gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import numbers_of, resolved, with_numbers, with_options
@@ -62,6 +63,16 @@ def stacked(config: Config, configs: Sequence[Config]) -> Recipe:
     )
 
 
+def check_measurable(config: Config, dataset: Dataset) -> None:
+    row_width(dataset.test, config.model.context)  # It refuses examples that are too long.
+    if config.train.metric == "exact_match" and not config.data.has_answers:
+        raise UserError(
+            "exact_match needs answers; set data.answer_after, data.answer_field or data.task"
+        )
+    if config.train.target and not dataset.valid.targets:
+        raise UserError("train.target needs a validation split; raise data.valid")
+
+
 class Trainer:
     """Trains one run, or a cohort of runs that differ only in their seed and their numbers."""
 
@@ -80,12 +91,17 @@ class Trainer:
         # First a lower bound, because laying out an absurd batch would itself exhaust memory.
         width, devices = row_width(dataset.train, config.model.context), layout.devices
         memory.check_fits(memory.needed_bytes(config, 1, width, devices))
-        self.feeder = feeder = Feeder(config, dataset.train, len(configs), devices)
+        self.feeder = feeder = Feeder(config, dataset, len(configs), devices)
         self.tuning = layout.tuning(self.model, self.parameters, feeder.rows * width, self.cohort)
-        self.validate = Evaluator(dataset.valid, self.model, layout)
+        # A single run counts right tokens anyway, so that `eval` finds its program compiled.
+        accuracy = bool(config.scores) or not self.cohort
+        self.validate = Evaluator(dataset.valid, self.model, layout, accuracy=accuracy)
+        check_measurable(config, dataset)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
-        every = config.train.eval_every
-        self.eval_every = max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else every
+        every = config.train.eval_every or (config.train.target and -(-config.train.steps // 100))
+        self.eval_every = (
+            max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else int(every)
+        )
         self.progress = [Progress() for _ in configs]
         self.recent = {name: np.empty((len(configs), 0)) for name in ("loss", "tokens")}
         self.state: State
@@ -146,10 +162,13 @@ class Trainer:
         step = np.array([member.step for member in progress], np.int32).reshape(
             self.recipe.seed.shape
         )
-        diverged = np.reshape([member.diverged_at is not None for member in progress], step.shape)
-        state = State(arrays["params"], arrays["optimizer"], step, diverged, self.recipe)  # type: ignore[arg-type]
+        state = State(arrays["params"], arrays["optimizer"], step, self.ended(), self.recipe)  # type: ignore[arg-type]
         self.state, self.best = self.layout.put_weights((state, arrays.get("best")))
-        self.summarise()
+        self.summarise(self.step)
+
+    def ended(self) -> NDArray:
+        """The members whose weights must stay as they are."""
+        return np.reshape([not member.running for member in self.progress], self.recipe.seed.shape)
 
     def scheduled_evaluations(self) -> NDArray:
         steps, every = self.config.train.steps, self.eval_every or self.config.train.steps
@@ -161,7 +180,7 @@ class Trainer:
 
     @property
     def alive(self) -> bool:
-        return any(member.diverged_at is None for member in self.progress)
+        return any(member.running for member in self.progress)
 
     @property
     def kept(self) -> Params:
@@ -169,8 +188,9 @@ class Trainer:
 
     def latest_progress(self, stretch: Stretch) -> Progress:
         """A single run's, as if its latest weights were the kept ones."""
-        [loss] = stretch.evaluation.get("valid_loss", np.array([None])).tolist()
-        return msgspec.structs.replace(self.progress[0], best_step=None, valid_loss=loss)
+        progress = msgspec.structs.replace(self.progress[0], best_step=None)
+        progress.keep({k.removeprefix("valid_"): float(x) for k, [x] in stretch.evaluation.items()})
+        return progress
 
     def run(self, until: int) -> Iterator[Stretch]:
         """Train up to step `until`. The state is whole, and may be saved, at each yield."""
@@ -200,7 +220,7 @@ class Trainer:
             every = self.eval_every or self.config.train.steps
             due = self.validate.targets and (step == self.config.train.steps or not step % every)
             evaluation = self.evaluate() if due else {}
-            self.summarise()
+            self.summarise(step)
             yield Stretch(first, metrics, evaluation)
 
     def feed(self, seeds: Sequence[int], first: int, steps: int) -> Feed:
@@ -227,7 +247,7 @@ class Trainer:
         reached = np.ravel(np.asarray(self.state.step)).tolist()
         rows = zip(self.progress, reached, metrics["loss"], metrics["tokens"], strict=True)
         for member, step, losses, tokens in rows:
-            if member.diverged_at is not None:
+            if not member.running:
                 continue
             member.step, member.seconds = step, member.seconds + seconds
             if taken := step - first:
@@ -235,16 +255,16 @@ class Trainer:
                 if member.first_loss is None:
                     member.first_loss = float(losses[0])
                 if member.best_step is None:
-                    member.valid_loss = None
+                    member.keep({})
             if taken < len(losses):
                 member.diverged_at, member.train_loss = step + 1, None
         for name, earlier in self.recent.items():
             self.recent[name] = np.hstack([earlier, metrics[name]])[:, -MAX_WINDOW:]
 
-    def summarise(self) -> None:
+    def summarise(self, step: int) -> None:
         rows = zip(self.progress, self.recent["loss"], self.recent["tokens"], strict=True)
         for member, losses, tokens in rows:
-            if member.diverged_at is None:
+            if member.diverged_at is None and member.step == step:
                 member.summarise(losses, tokens, self.config.train.steps)
 
     def record_speed(self, tokens: float, seconds: float) -> None:
@@ -253,22 +273,29 @@ class Trainer:
             member.tokens_per_second = tokens / seconds
             member.utilisation = peak and tokens / seconds * self.flops_per_token() / peak
 
-    def valid_losses(self, params: Params) -> NDArray:
-        return np.ravel(self.validate(params, self.recipe.model))
+    def scores(self, params: Params) -> dict[str, NDArray]:
+        """[members], on validation."""
+        scores = self.validate(params, self.recipe.model)
+        return {name: np.ravel(scores[name]) for name in ("loss", *self.config.scores)}
 
     def evaluate(self) -> dict[str, NDArray]:
-        """A scheduled evaluation: the only kind that can choose the kept model."""
-        losses = self.valid_losses(self.state.params)
-        better = np.zeros(len(losses), bool)
-        for index, (member, loss) in enumerate(zip(self.progress, losses.tolist(), strict=True)):
-            if member.diverged_at is not None:
+        """A scheduled evaluation: the only kind that can choose the kept model, or end a run."""
+        scores, train = self.scores(self.state.params), self.config.train
+        better = np.zeros(len(self.progress), bool)
+        for index, member in enumerate(self.progress):
+            own = {name: float(values[index]) for name, values in scores.items()}
+            if not member.running:
                 continue
-            if not math.isfinite(loss):
+            if not math.isfinite(own["loss"]):
                 member.diverged_at = member.step
-            elif member.best_step is None or member.valid_loss is None or loss < member.valid_loss:
-                member.valid_loss, better[index] = loss, True
-                member.best_step = member.step if self.keeps_best else None
+                continue
+            if member.best_step is None or rank(own, train.metric) < member.rank(train.metric):
+                member.keep(own)
+                member.best_step, better[index] = member.step if self.keeps_best else None, True
+            if reaches(own, train.metric, train.target):
+                member.target_step = member.step
+                self.state = self.state._replace(diverged=self.layout.put_weights(self.ended()))
         if self.keeps_best and better.any():
             better = better.reshape(self.state.step.shape)
             self.best = Program(choose)(better, self.state.params, self.kept)
-        return {"valid_loss": losses}
+        return {f"valid_{name}": values for name, values in scores.items()}

@@ -11,7 +11,7 @@ import optax
 from numpy.typing import NDArray
 
 from jaxgpt.config import Config, Model, Settings, override, preset
-from jaxgpt.data.dataset import load_dataset
+from jaxgpt.data.load import load_dataset
 from jaxgpt.data.reading import read_text, tidy
 from jaxgpt.data.tokenizers import PIECE_TOKENIZERS, PieceTokenizer
 from jaxgpt.engine.progress import Progress

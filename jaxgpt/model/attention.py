@@ -81,15 +81,21 @@ def self_attention(
 ) -> tuple[Array, Extras]:
     """[B, T, D] -> [B, T, D]. With a cache, the new keys and values go in at their position.
 
-    `scale` multiplies the queries [B, H, T, K], and so the scores.
+    `scale` multiplies the queries [B, H, T, K], and so the scores. If the mask has fewer rows than
+    `x` has tokens, only the last tokens ask, and the result is theirs.
     """
-    (B, T, _), H, K = x.shape, model.heads, model.head_size
-    qkv = jnp.split(linear(p["qkv"], x), [H * K, (H + model.kv_heads) * K], axis=-1)
-    q, k, v = (part.reshape(B, T, -1, K).swapaxes(1, 2) for part in qkv)
+    B, T, H, K = len(x), view.mask.shape[2], model.heads, model.head_size
+    if x.shape[1] > T:
+        q = linear(jax.tree.map(lambda w: w[..., : H * K], p["qkv"]), x[:, -T:])
+        kv = linear(jax.tree.map(lambda w: w[..., H * K :], p["qkv"]), x)
+        qkv = [q, *jnp.split(kv, 2, axis=-1)]
+    else:
+        qkv = jnp.split(linear(p["qkv"], x), [H * K, (H + model.kv_heads) * K], axis=-1)
+    q, k, v = (part.reshape(*part.shape[:2], -1, K).swapaxes(1, 2) for part in qkv)
     if model.qk_norm:
         q, k = (rms_norm(a.astype(jnp.float32), model.norm_eps).astype(x.dtype) for a in (q, k))
     if model.position == "rope":
-        q, k = rotate(q, view.positions, model), rotate(k, view.positions, model)
+        q, k = rotate(q, view.positions[:, -T:], model), rotate(k, view.positions, model)
     if model.mup:
         q *= (MUP_HEAD_SIZE / K) ** 0.5
     if scale is not None:

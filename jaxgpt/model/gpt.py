@@ -3,6 +3,7 @@
 Axes: L layers, B batch, T time, S positions attended to, D width, H heads, V vocabulary.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, overload
 
@@ -53,14 +54,19 @@ def transformer_block(
     model: Model,
     cache: Cache | None = None,
     mixer: Callable[..., tuple[Array, Extras]] = self_attention,
+    tail: int = 0,
 ) -> tuple[Array, Extras]:
-    """[B, T, D] -> [B, T, D]: attention, then the MLP, each added to the residual stream."""
+    """[B, T, D] -> [B, T, D]: attention, then the MLP, each added to the residual stream.
+
+    With a `tail`, it computes the output of only so many last positions.
+    """
+    view = view.tail(tail)
 
     def normed(place: str, name: str, x: Array) -> Array:
         return norm(p[name], x, model) if model.norm_place == place else x
 
     y, attended = mixer(p, normed("pre", "attention_norm", x), view, model, cache)
-    x = normed("post", "attention_norm", x + dropout(y, view, 1, model))
+    x = normed("post", "attention_norm", x[:, -tail:] + dropout(y, view, 1, model))
     y, extras = mlp(p["mlp"], normed("pre", "mlp_norm", x), view, model)
     x = normed("post", "mlp_norm", x + dropout(y, view, 2, model))
     return x, attended | extras
@@ -91,7 +97,7 @@ def unembed(params: Params, x: Array, model: Model) -> Array:
 
 
 class Forward(NamedTuple):
-    output: Array
+    output: Any
     """The logits, or what `readout` has made of them."""
     extras: Extras
     """What the blocks gave, and `residual`, their outputs; with a leading axis of layers."""
@@ -105,41 +111,53 @@ def forward(
     view: View,
     model: Model,
     *,
-    readout: Callable[[Params, Array, Model], Array] = unembed,
+    readout: Callable[[Params, Array, Model], object] = unembed,
     caches: list[Cache] | None = None,
     dtype: DTypeLike = jnp.float32,
     remat: bool = False,
+    tail: int = 0,
 ) -> Forward:
-    """Tokens [B, T] -> logits [B, T, V].
+    """Tokens [B, T] -> logits [B, T, V], or [B, tail, V] for a `tail` of last positions.
 
     A caller that cannot afford all logits at once gives a `readout` that calls `unembed` on some.
     """
     x = embed(params, tokens, view, model).astype(dtype)
     blocks = jax.tree.map(lambda leaf: leaf.astype(dtype), params["blocks"])
 
-    def step(x: Array, inputs: tuple[Params, Any]) -> tuple[Array, Extras]:
+    def step(x: Array, inputs: tuple[Params, Any], tail: int) -> tuple[Array, Extras]:
         p, depth = inputs
         rngs = view.rngs
         rngs = None if rngs is None else jax.vmap(jax.random.fold_in, (0, None))(rngs, depth)
-        return layer(p, x, view._replace(rngs=rngs), model, caches and caches[depth])
+        return layer(p, x, view._replace(rngs=rngs), model, caches and caches[depth], tail)
 
-    step = jax.checkpoint(step) if remat else step
+    step = jax.checkpoint(step, static_argnums=2) if remat else step
     if model.layers > MAX_UNROLLED and not isinstance(blocks, list):
-        x, extras = lax.scan(step, x, (blocks, jnp.arange(model.layers)))
+        x, extras = lax.scan(
+            lambda x, inputs: step(x, inputs, 0), x, (blocks, jnp.arange(model.layers))
+        )
     else:
         layers = []
         for depth, p in enumerate(blocks if isinstance(blocks, list) else unstack(blocks, model)):
-            x, own = step(x, (p, depth))
+            x, own = step(x, (p, depth), tail if depth == model.layers - 1 else 0)
             layers.append(own)
         caches = caches and [(own["keys"], own["values"]) for own in layers]
-        extras = jax.tree.map(lambda *parts: jnp.stack(parts), *layers)
-    return Forward(readout(params, x, model), extras, caches or [])
+        extras = jax.tree.map(stack_layers, *layers)
+    return Forward(readout(params, x[:, -tail:], model), extras, caches or [])
 
 
-@jax.jit  # Traced and differentiated once, however many layers call it.
-def layer(p: Params, x: Array, view: View, model: Model, cache: Any) -> tuple[Array, Extras]:
-    x, extras = with_extras(BLOCKS.apply(model.block, model, p, x, view, model, cache=cache), x)
+@functools.partial(jax.jit, static_argnames="tail")  # Traced once, however many layers call it.
+def layer(
+    p: Params, x: Array, view: View, model: Model, cache: Cache | None, tail: int
+) -> tuple[Array, Extras]:
+    result = BLOCKS.apply(model.block, model, p, x, view, model, cache=cache, tail=tail)
+    x, extras = with_extras(result, x)
     return x, extras | {"residual": x}
+
+
+def stack_layers(*parts: Array) -> Array:
+    """The last layer's may be of a tail, and then gets zeros for the positions before it."""
+    missing = [(whole - own, 0) for whole, own in zip(parts[0].shape, parts[-1].shape, strict=True)]
+    return jnp.stack([*parts[:-1], jnp.pad(parts[-1], missing) if np.any(missing) else parts[-1]])
 
 
 def unstack(blocks: Params, model: Model) -> list[Params]:

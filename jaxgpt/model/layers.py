@@ -31,6 +31,11 @@ class View(NamedTuple):
     rngs: Array | None = None
     """[B]: a key for each row's dropout. None turns dropout off."""
 
+    def tail(self, length: int) -> "View":
+        """When only so many last tokens look around, or all for 0. `positions` stays whole."""
+        scored = None if self.scored is None else self.scored[:, -length:]
+        return self._replace(mask=self.mask[:, :, -length:], scored=scored)
+
 
 def causal_view(length: int, segments: Array | None = None) -> View:
     """Tokens with equal `segments` [B, T] form one document."""

@@ -17,6 +17,7 @@ def model_parts(model: Model) -> list[tuple[str, str]]:
 def parts_in_use(config: Config) -> list[tuple[str, str]]:
     """Config keys, each with a name that it holds."""
     others = [("optim.name", config.optim.name), ("train.loss", config.train.loss)]
+    others += [("data.task", config.data.task)] if config.data.task else []
     return model_parts(config.model) + others + [("train.log", name) for name in config.train.log]
 
 

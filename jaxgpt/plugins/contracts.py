@@ -50,7 +50,17 @@ def expect(value: object, *shapes: tuple[int, ...], what: str = "") -> Array:
 
 
 def is_reserved(name: str) -> bool:
-    taken = ("step", "steps", "loss", "lr", "tokens", "extra_loss")
+    taken = (
+        "step",
+        "steps",
+        "loss",
+        "lr",
+        "tokens",
+        "extra_loss",
+        "accuracy",
+        "exact_match",
+        "examples",
+    )
     return name in taken or name.startswith("valid_")
 
 

@@ -3,22 +3,19 @@
 import dataclasses
 import functools
 import hashlib
-import os
-import sysconfig
-import traceback
 import types
-from pathlib import Path
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, errors
+from jax import Array
 from msgspec.structs import replace
 
 from jaxgpt.config import Model
 from jaxgpt.errors import UserError
 from jaxgpt.model.layers import numpy_rules
 from jaxgpt.parts import Part, Pinned, Registry
+from jaxgpt.parts.faults import explain
 from jaxgpt.plugins.contracts import CONTRACTS, Breach, Trial
 
 DIFFERENTIATED = ("model.", "train.loss")
@@ -47,6 +44,8 @@ def pin(table: Registry, name: str, part: Part, model: Model) -> Pinned:
         )
     except UserError:
         raise
+    except Breach as breach:
+        raise UserError(f"{table.key} {name!r} {breach}") from None
     except Exception as error:
         raise UserError(f"{table.key} {name!r} {explain(error)}") from error
     digest = hashlib.sha256(f"{lowered.as_text()}{trial.specs}".encode()).hexdigest()[:12]
@@ -68,20 +67,3 @@ def frozen(function: Function) -> Function | types.FunctionType:
     copy.__kwdefaults__ = function.__kwdefaults__
     copy.__dict__.update(function.__dict__)
     return copy
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, Breach):
-        return str(error)
-    libraries = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
-    own = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
-    ]
-    place = f" at line {own[-1].lineno} of {own[-1].filename}" if own else ""
-    if isinstance(error, errors.TracerArrayConversionError):
-        return f"gives a traced array to NumPy{place}; use jax.numpy"
-    if isinstance(error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError):
-        return f"uses a traced number in Python{place}; use jnp.where, or declare an int or a bool"
-    return f"fails{place}: {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -15,14 +15,16 @@ import optax
 from jax import Array
 
 from jaxgpt.config import Option
+from jaxgpt.data.tasks.table import TASKS, Task, Tokens, with_held_out
 from jaxgpt.errors import UserError
 from jaxgpt.model.attention import ATTENTIONS
 from jaxgpt.model.gpt import BLOCKS
 from jaxgpt.model.layers import ACTIVATIONS, MLPS, NORMS
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import Part, Registry
+from jaxgpt.parts.faults import explain
 from jaxgpt.parts.registry import parameter_names
-from jaxgpt.plugins.pinning import explain, pin
+from jaxgpt.plugins.pinning import pin
 from jaxgpt.training.loss import LOSSES
 from jaxgpt.training.metrics import METRICS
 from jaxgpt.training.optimizers import OPTIMIZERS
@@ -92,7 +94,34 @@ def register_metric(
     register(METRICS, name, Part(metric, over_passes=over_passes), options)
 
 
+def register_task(
+    name: str,
+    make: Callable[..., tuple[Array, Array]],
+    tokens: Tokens,
+    options: Options = None,
+    *,
+    size: Callable[..., int] | None = None,
+) -> None:
+    """For `data.task`: `make(key, progress)` gives the ids of a prompt and of its answer.
+
+    `tokens` is the text of each id. With a `size`, the task has so many examples, and `make` gets
+    an example's number in place of a key.
+    """
+    task = Task(make, tokens=tokens, size=size)
+    defaults = checked(TASKS, name, task, options, *filter(callable, (tokens, size)))
+    defaults = defaults if size else with_held_out(defaults)
+    TASKS.register(name, dataclasses.replace(task, options=defaults))
+
+
 def register(table: Registry, name: str, part: Part, options: Options) -> None:
+    part = dataclasses.replace(part, options=checked(table, name, part, options))
+    table.register(name, dataclasses.replace(part, pin=functools.partial(pin, table, name, part)))
+
+
+def checked(
+    table: Registry, name: str, part: Part, options: Options, *more: Callable[..., object]
+) -> dict[str, Option]:
+    """The defaults of the options, for a part that may have `more` functions."""
     if not callable(part.apply) or "@" in name:
         raise UserError(
             f"cannot register {table.key} {name!r}; give a name without @, and a function"
@@ -110,13 +139,12 @@ def register(table: Registry, name: str, part: Part, options: Options) -> None:
                 "passes; rename it"
             )
         # It would vary nothing, in silence.
-        if not any({key, "**"} & parameter_names(f) for f in (part.apply, part.specs) if f):
+        if not any({key, "**"} & parameter_names(f) for f in (part.apply, part.specs, *more) if f):
             raise UserError(
                 f"{table.key} {name!r} declares the option {key!r}, but has no argument of that "
                 "name; add one"
             )
-    part = dataclasses.replace(part, options=defaults)
-    table.register(name, dataclasses.replace(part, pin=functools.partial(pin, table, name, part)))
+    return defaults
 
 
 def load_plugin(path: str | Path) -> None:

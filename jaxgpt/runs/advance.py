@@ -61,8 +61,8 @@ def advance(
             trace.enter_context(tracing(directory.path / "profile"))
         stopped = driver.run(until, signals, observe, sign_kept)
     if progress.valid_loss is None and not stopped:
-        loss = float(trainer.validate(trainer.kept))
-        progress.valid_loss = loss if math.isfinite(loss) else None
+        scores = {name: float(value) for name, [value] in trainer.scores(trainer.kept).items()}
+        progress.keep(scores if math.isfinite(scores["loss"]) else {})
     sign_kept()
     driver.save()
 

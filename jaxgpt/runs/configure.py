@@ -14,6 +14,7 @@ log = logging.getLogger("jaxgpt")
 
 SHORT_LINE = 40
 NEARLY_ALL = 0.95
+ANSWERS = ("data.answer_after", "data.answer_field", "data.task")
 
 
 def looks_like_list(text: str) -> bool:
@@ -47,7 +48,9 @@ def configure(
         from jaxgpt.runs.finetune import inherit  # It loads JAX.
 
         return inherit(init, changes, preset)
-    if preset is None and changes.get("data.path"):
+    if preset is None and any(changes.get(key) for key in ANSWERS):
+        log.info("Using the preset %s.", preset := "answers")
+    elif preset is None and changes.get("data.path"):
         data = override(Config(), {k: v for k, v in changes.items() if k.startswith("data.")}).data
         if "data.mode" in changes:
             lines, reason = data.mode == "lines", f"data.mode is {data.mode}"

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from jaxgpt.config import Config, Data, flatten, override
 from jaxgpt.config import preset as named_preset
 from jaxgpt.data.corpus import is_folder
-from jaxgpt.data.dataset import load_dataset
+from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import check_shapes

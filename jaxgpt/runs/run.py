@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.accel.placement import Layout
 from jaxgpt.config import Config, Model, anchor_paths, override
-from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_dataset, load_split
+from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_split
+from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.engine.evaluation import Evaluator
 from jaxgpt.engine.progress import Progress
@@ -123,7 +124,7 @@ class Run:
             return Evaluation(None, None, 0)
         model = self.model
         layout = Layout.for_scoring(model, part)
-        loss = float(Evaluator(part, model, layout)(layout.put_weights(self.params)))
+        loss = float(Evaluator(part, model, layout)(layout.put_weights(self.params))["loss"])
         return Evaluation(loss, part.bits_per_byte(loss), part.targets)
 
     def own_split(self, name: str) -> Split:
@@ -132,7 +133,7 @@ class Run:
         data_hash = RunDirectory(self.path).manifest()["data_hash"]
         if data_hash is None:
             raise UserError(f"{self.path} has no data of its own; name a file to evaluate on")
-        dataset = load_dataset(self.config.data, self.tokenizer, any_lines=True)
+        dataset = load_dataset(self.config, self.tokenizer, any_lines=True)
         if dataset.digest != data_hash:
             raise UserError(
                 f"{self.config.data.path} has changed since this run was trained, so its splits "

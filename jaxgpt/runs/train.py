@@ -12,8 +12,9 @@ import jax
 from jaxgpt.accel import hosts
 from jaxgpt.accel.placement import Layout
 from jaxgpt.config import Config, anchor_paths, override
-from jaxgpt.data.dataset import Dataset, load_dataset
+from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.downloads import asking_once
+from jaxgpt.data.load import load_dataset
 from jaxgpt.engine.leaks import check_for_leaks
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.errors import UserError, exhaustion_explained
@@ -63,7 +64,7 @@ def train(
     # All that can be wrong with the input shows here, before anything is written.
     tokenizer, params, origin = starting_point(config, init, out)
     old = bool(out) and RunDirectory(Path(out or "")).began_in_format_1()
-    dataset = load_dataset(config.data, tokenizer, any_lines=old)
+    dataset = load_dataset(config, tokenizer, any_lines=old)
     config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
     encode_prompt(config.sample.prompt, dataset.tokenizer, config)
     computed = resolved(config)
@@ -73,7 +74,9 @@ def train(
 
     if not out:
         hosts.need_out()
-        out = fresh_directory(Path("runs"), Path(config.data.path or "names").stem[:40])
+        out = fresh_directory(
+            Path("runs"), Path(config.data.path or config.data.task or "names").stem[:40]
+        )
     directory, leader = RunDirectory(Path(out)), hosts.is_leader()
     until = config.train.steps if stop_at is None else min(stop_at, config.train.steps)
 

@@ -40,7 +40,7 @@ def novelty(samples: list[Continuation]) -> dict[str, int]:
 def encode_prompt(prompt: str, tokenizer: Tokenizer, config: Config) -> list[int]:
     """The ids that the model reads. A list's item starts at a boundary, as does an empty prompt."""
     ids = tokenizer.encode(tokenizer.tidy(prompt)).tolist()
-    if config.data.mode == "stream":
+    if config.data.mode == "stream" or config.data.task:
         return ids or [tokenizer.boundary or 0]
     if "\n" in tokenizer.tidy(prompt):
         raise UserError(

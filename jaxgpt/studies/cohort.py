@@ -102,7 +102,10 @@ class CohortFolder:
         """Only a confirmation looks at the test split."""
         configs = self.cohort.configs(self.resolved)[: len(self.cohort.members)]
         models = jax.tree.map(np.atleast_1d, stacked(configs[0], configs).model)
-        return Evaluator(self.dataset.test, self.resolved.model)(self.weights(), models).tolist()
+        evaluator = Evaluator(
+            self.dataset.test, self.resolved.model, accuracy=bool(configs[0].scores)
+        )
+        return evaluator(self.weights(), models)["loss"].tolist()
 
     def driver(self, rehearsals: replay.Rehearsals) -> Driver:
         trainer = Trainer(self.cohort.configs(self.resolved), self.dataset)

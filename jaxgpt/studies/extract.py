@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 from numpy.typing import NDArray
 
-from jaxgpt.data.dataset import load_dataset
+from jaxgpt.data.load import load_dataset
 from jaxgpt.engine.progress import Stretch
 from jaxgpt.engine.replay import Rehearsals
 from jaxgpt.errors import UserError
@@ -88,7 +88,7 @@ def extract(study: str | Path, run: str | None = None, *, out: str | Path) -> Ru
         raise UserError(f"{study} has no run {run!r}; take one from the run column of results.csv")
     cohort, index = places[run]
     config = cohort.configs()[index]
-    dataset = load_dataset(config.data, any_lines=True)
+    dataset = load_dataset(config, any_lines=True)
     if dataset.digest != cohort.data_hash:
         raise UserError(f"{config.data.path} has changed since the study trained on it; restore it")
     folder = CohortFolder(path, cohort, dataset, resolved(config))

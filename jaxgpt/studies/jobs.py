@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from jaxgpt.config import OPTIONS, Config, flatten, override
-from jaxgpt.data.dataset import Dataset, Split, load_dataset
+from jaxgpt.data.dataset import Dataset, Split
+from jaxgpt.data.load import data_settings, load_dataset
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import count_parameters
 from jaxgpt.parts import declared_options, numbers_of, resolved, with_options
@@ -76,7 +77,7 @@ class JobMaker:
         check_count(len(points) * len(seeds))
         for point in points:
             config = self.config(arm, point)
-            dataset = self.dataset(config.data)
+            dataset = self.dataset(data_settings(config))
             config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
             structure, name = names_of(config, dataset.digest)
             if structure not in self.structures:

@@ -33,6 +33,8 @@ class Objective(NamedTuple):
     remat: bool = False
     max_logits: int = 2**24
     """More than these are made for a few positions at a time, and again for the gradient."""
+    scores: tuple[str, ...] = ()
+    """Which of `accuracy` and `exact_match` to count."""
 
 
 class Loss(NamedTuple):
@@ -42,6 +44,8 @@ class Loss(NamedTuple):
     extra: Array
     """The terms that blocks and MLPs add."""
     tokens: Array
+    counts: dict[str, Array]
+    """Of right tokens, as `accuracy`; of right examples, as `exact_match`; and of `examples`."""
     extras: Extras
     view: View
 
@@ -54,31 +58,56 @@ def total_loss(
     rngs: Array | None = None,
 ) -> Loss:
     """Of a batch [B, T], in which a negative target is not scored."""
-    (B, T), scored = batch.inputs.shape, batch.targets >= 0
+    (B, T), skipped = batch.targets.shape, batch.inputs.shape[1] - batch.targets.shape[1]
+    scored = widened(batch).targets >= 0
     # A pass of nothing but padding looks full to the blocks, which may divide by its tokens.
-    view = causal_view(T, batch.segments)._replace(scored=scored | ~scored.any(), rngs=rngs)
+    view = causal_view(skipped + T, batch.segments)
+    view = view._replace(scored=scored | ~scored.any(), rngs=rngs)
 
-    def summed(params: Params, x: Array, targets: Array) -> Array:
+    def judge(params: Params, x: Array, targets: Array) -> tuple[Array, Array | None]:
         logits = unembed(params, x, model)
         losses = LOSSES.apply(objective.loss, model, logits, jnp.maximum(targets, 0))
-        return jnp.where(targets >= 0, losses, 0).sum()
+        right = logits.argmax(-1) == targets if objective.scores else None
+        return jnp.where(targets >= 0, losses, 0).sum(), right
 
-    def readout(params: Params, x: Array, model: Model) -> Array:
+    def readout(params: Params, x: Array, model: Model) -> tuple[Array, Array | None]:
         needed = min(B * T * model.vocab_size / objective.max_logits, T)
         parts = next(n for n in range(1, T + 1) if n >= needed and T % n == 0)
         if parts == 1:
-            return summed(params, x, batch.targets)
+            return judge(params, x, batch.targets)
         cut = [a.reshape(B, parts, -1, *a.shape[2:]).swapaxes(0, 1) for a in (x, batch.targets)]
-        return lax.map(jax.checkpoint(lambda part: summed(params, *part)), cut).sum()
+        losses, right = lax.map(jax.checkpoint(lambda part: judge(params, *part)), cut)
+        return losses.sum(), None if right is None else right.swapaxes(0, 1).reshape(B, T)
 
-    dtype, remat = objective.dtype, objective.remat
-    prediction, extras, _ = forward(
-        params, batch.inputs, view, model, readout=readout, dtype=dtype, remat=remat
+    dtype, remat, tail = objective.dtype, objective.remat, T if skipped else 0
+    (prediction, right), extras, _ = forward(
+        params, batch.inputs, view, model, readout=readout, dtype=dtype, remat=remat, tail=tail
     )
-    # Each layer's term is a mean over tokens, or has a value for each position.
-    terms = extras["loss"].astype(jnp.float32).sum(0) if "loss" in extras else None
-    extra = jnp.float32(0) if terms is None else jnp.where(scored, terms, 0).sum()
-    return Loss(prediction, extra, scored.sum(dtype=jnp.float32), extras, view)
+    scored, counts, extra = scored[:, -T:], {}, jnp.float32(0)
+    if "loss" in extras:  # Each layer's term is a mean over tokens, or has a value for each.
+        terms = extras["loss"].astype(jnp.float32).sum(0)
+        extra = jnp.where(scored, terms[:, -T:] if terms.ndim else terms, 0).sum()
+    if right is not None:
+        counts = {"accuracy": right.sum(dtype=jnp.float32)}
+        if "exact_match" in objective.scores:
+            counts |= exact_matches(right, scored, view.mask[:, 0, -T:, -T:])
+    return Loss(prediction, extra, scored.sum(dtype=jnp.float32), counts, extras, view)
+
+
+def widened(batch: Batch) -> Batch:
+    """With a target, or padding, for every position."""
+    skipped = batch.inputs.shape[1] - batch.targets.shape[1]
+    return batch._replace(
+        targets=jnp.pad(batch.targets, [(0, 0), (skipped, 0)], constant_values=-1)
+    )
+
+
+def exact_matches(right: Array, scored: Array, mask: Array) -> dict[str, Array]:
+    """Greedy decoding gives an answer just if each token is the likeliest after those before."""
+    spoilt = (mask & (scored & ~right)[:, None]).any(-1)
+    closing = scored & ((mask & scored[..., None]).sum(-2) == 1)  # No later answer token sees it.
+    counts = {"exact_match": closing & ~spoilt, "examples": closing}
+    return {name: x.sum(dtype=jnp.float32) for name, x in counts.items()}
 
 
 def checked_rows(batch: Batch, model: Model) -> Batch:

@@ -16,7 +16,7 @@ from jaxgpt.model.gpt import activations_of
 from jaxgpt.model.init import check_shapes, gpt_init, gpt_roles, label
 from jaxgpt.model.layers import numpy_rules
 from jaxgpt.model.specs import Params
-from jaxgpt.training.loss import Loss, checked_rows, total_loss, unless_unknown
+from jaxgpt.training.loss import Loss, checked_rows, total_loss, unless_unknown, widened
 from jaxgpt.training.metrics import METRICS, Metrics, Step
 from jaxgpt.training.optimizers import Roles, optimizer, update_size
 from jaxgpt.training.recipe import Recipe
@@ -54,6 +54,9 @@ def gradient(state: State, batch: Batch, first_row: Any = 0) -> Totals:
         rows = first_row + jnp.arange(len(batch.inputs))
         rngs = jax.vmap(jax.random.fold_in, (None, 0))(rng, rows)
 
+    if any(METRICS[name].over_passes for name in recipe.log):  # They read every position.
+        batch = widened(batch)
+
     def objective(params: Params) -> tuple[Array, Loss]:
         loss = total_loss(params, batch, recipe.model, recipe.objective, rngs)
         return loss.prediction + loss.extra, loss
@@ -86,6 +89,8 @@ def train_step(
     params = optax.apply_updates(state.params, updates)
     params = optax.tree.where(finite & (tokens > 0), params, state.params)
 
+    if means.pop("examples", None) is not None:
+        means["exact_match"] = sums["exact_match"] / jnp.maximum(sums["examples"], 1)
     metrics = Metrics({"loss": means["loss"], "lr": optim.lr} | means | {"tokens": tokens} | maxima)
     metrics |= measure(Step(recipe.model, state.params, grads, updates, {}), recipe.log, None)
     return State(params, moments, state.step + finite, ~finite, recipe), metrics
@@ -111,7 +116,7 @@ def measure(step: Step, log: tuple[str, ...], over_passes: str | None) -> dict[s
 def measure_pass(state: State, loss: Loss) -> tuple[dict[str, Array], dict[str, Array]]:
     """The sums and maxima of `Totals`. The scalars that blocks give are averaged over layers."""
     model, log, extras = state.recipe.model, state.recipe.log, loss.extras
-    sums = {"loss": loss.prediction + loss.extra, "tokens": loss.tokens}
+    sums = {"loss": loss.prediction + loss.extra, "tokens": loss.tokens} | loss.counts
     sums |= {"extra_loss": loss.extra} if "loss" in extras else {}
     means = {name: x.mean(dtype=jnp.float32) for name, x in extras.items() if x.ndim == 1}
     maxima = {}

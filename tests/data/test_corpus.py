@@ -11,8 +11,9 @@ import jaxgpt
 from jaxgpt.config import Data
 from jaxgpt.data import tokenfiles
 from jaxgpt.data.batches import Batcher
-from jaxgpt.data.dataset import Split, load_dataset
+from jaxgpt.data.dataset import Split
 from jaxgpt.data.draws import random_bits
+from jaxgpt.data.load import load_dataset
 from jaxgpt.data.subwords import BpeTokenizer
 from jaxgpt.data.tokenizers import ByteTokenizer
 from jaxgpt.errors import UserError

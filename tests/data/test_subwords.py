@@ -11,7 +11,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 import jaxgpt
 from jaxgpt.config import Data
 from jaxgpt.data import reading, subwords
-from jaxgpt.data.dataset import load_dataset, tokenize
+from jaxgpt.data.dataset import tokenize
+from jaxgpt.data.load import load_dataset
 from jaxgpt.data.reading import END, passages, tidy
 from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
 from jaxgpt.data.tokenizers import fixed_tokenizer, restore_tokenizer
