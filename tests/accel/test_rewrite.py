@@ -59,7 +59,7 @@ def test_any_sum_maximum_or_quotient_is_that(inlined):
     def reductions(x):
         choices = [(0,), (1,), (2,), (0, 1), (1, 2), (0, 2), (0, 1, 2)]
         sums = [x.sum(axes, keepdims=True) for axes in choices]
-        return sums, [x.max(axes) for axes in choices], x / sums[2]
+        return sums, [x.max(axes) for axes in choices], x / sums[2], x.round().argmax(-1)
 
     x = np.random.default_rng(0).standard_normal((3, 5, 7), np.float32)
     chex.assert_trees_all_close(Program(reductions, Tuning(inlined))(x), reductions(x), atol=1e-4)

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxgpt
-from jaxgpt.data.batches import Batcher, every_token, portions
+from jaxgpt.data.batches import Batcher, Shape, every_token, portions
 from jaxgpt.data.dataset import Split
 from jaxgpt.data.draws import random_bits, random_uniform, scramble
 from jaxgpt.data.packing import pack
@@ -33,7 +33,7 @@ def pieces(batch):
 @given(lengths, st.integers(1, 3), st.integers(1, 24), st.booleans())
 @example([1, 2, 3] * 70, 2, 8, True)
 def test_each_step_holds_its_own_documents_in_whole_chunks(lengths, steps, width, share):
-    tokens, edges, _ = numbered(lengths * steps)
+    tokens, edges, *_ = numbered(lengths * steps)
     starts, sizes = edges[:-1].reshape(steps, -1), np.diff(edges).reshape(steps, -1)
     batch, counts = pack(tokens, starts, sizes, width, share)
     assert batch.inputs.shape == (counts.sum(), width)
@@ -51,16 +51,17 @@ def test_each_step_holds_its_own_documents_in_whole_chunks(lengths, steps, width
 @given(lengths, st.integers(1, 24), st.booleans())
 def test_evaluation_predicts_every_token_once(lengths, context, stream):
     split = numbered(lengths)
-    targets = every_token(split._replace(boundaries=None) if stream else split, context).targets
+    split = split._replace(boundaries=None) if stream else split
+    targets = every_token(split, Shape.of(split, context)).targets
     assert targets.shape[1] <= context
     assert sorted(targets[targets >= 0]) == list(split.tokens[1:])
 
 
 def test_portions_of_a_long_stream_have_the_windows_of_the_whole():
     split = Split(np.arange(2**21 + 100), None, 0)
-    parts = [every_token(portion, 48).targets for portion in portions(split, 48)]
+    parts = [every_token(portion, Shape(48)).targets for portion in portions(split, 48)]
     assert len(parts) > 1
-    np.testing.assert_array_equal(np.concatenate(parts), every_token(split, 48).targets)
+    np.testing.assert_array_equal(np.concatenate(parts), every_token(split, Shape(48)).targets)
 
 
 @given(lengths, st.integers(1, 9), st.integers(0, 2**32 - 1), st.integers(0, 10**9), st.booleans())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.config import Config, Data, Model
 from jaxgpt.data.dataset import Dataset, Split, data_hash
-from jaxgpt.data.draws import random_bits
+from jaxgpt.data.draws import random_bits, scramble
 from jaxgpt.data.tasks.generator import Generator, is_held_out, place
 from jaxgpt.data.tasks.table import HELD_OUT, TASKS, Task
 from jaxgpt.data.tokenizers import CharTokenizer, Tokenizer, WordTokenizer
@@ -135,7 +135,7 @@ class Maker:
         if not 0 < (size := self.size or 0) <= MAX_DRAWS:
             raise self.fault(f"has {size:,} examples; a finite task can have 1 to {MAX_DRAWS:,}")
         every = self.draw(np.arange(size))
-        rank = np.unique(place(every.prompts), return_inverse=True)[1]
+        rank = np.unique(scramble(every.hashes()), return_inverse=True)[1]
         valid, test = is_held_out(rank / (rank.max() + 1), data)
         return [every.take(chosen) for chosen in (~valid & ~test, valid, test)]
 
