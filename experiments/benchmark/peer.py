@@ -5,6 +5,7 @@ starts, and a list's batches are padded only to their longest line where that is
 """
 
 import contextlib
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +28,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def make_norm(model: Model) -> nn.Module:
+    if model.norm == "none":
+        return nn.Identity()
     if model.norm == "layer":
         return nn.LayerNorm(model.width, elementwise_affine=model.norm_gain, bias=model.norm_bias)
     return nn.RMSNorm(model.width, eps=1e-5, elementwise_affine=model.norm_gain)
@@ -72,7 +75,11 @@ class Peer(nn.Module):
 
 
 def make_batches(config: Config, steps: int, trim: bool) -> list[tuple[Tensor, Tensor]]:
-    tokens, boundaries, _ = jaxgpt.load_dataset(config.data).train
+    dataset = jaxgpt.load_dataset(config)
+    if config.data.has_answers:
+        batches = itertools.islice(jaxgpt.batches(config, dataset), steps)
+        return [tuple(torch.tensor(x).long().to(DEVICE) for x in batch[:2]) for batch in batches]
+    tokens, boundaries = dataset.train.tokens, dataset.train.boundaries
     random, context = np.random.default_rng(0), config.model.context
     made = []
     for _ in range(steps):

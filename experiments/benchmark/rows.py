@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from timing import Finished, flags, run
 
 import jaxgpt
+from jaxgpt.accel.machine import core_count
 
 SHAPES = {
     "step-narrow": {"model.width": 32, "model.context": 16, "train.batch": 32, "train.steps": 400},
@@ -20,6 +20,8 @@ SHAPES = {
     "step-word": {"data.tokenizer": "word", "train.steps": 30},
     "step-bpe": {"data.tokenizer": "bpe", "train.steps": 40},
 }
+# The published adder of 777 parameters has this shape, with two more tokens and three positions.
+ADDER = {"model.width": 7, "optim.name": "adamw", "train.batch": 512, "train.steps": 500}
 QUICK = ("--sample.count=0", "--data.valid=0.002")
 RATES = [0.001, 0.002, 0.003, 0.005, 0.01, 0.015, 0.02, 0.03]
 NAMES_PER_SECOND = """
@@ -78,7 +80,7 @@ class Bench:
         import peer
 
         config = jaxgpt.preset(preset, settings)
-        vocabulary = jaxgpt.load_dataset(config.data).tokenizer.vocab_size
+        vocabulary = jaxgpt.load_dataset(config).tokenizer.vocab_size
         config = jaxgpt.override(config, {"model.vocab_size": vocabulary})
         if config not in self.peers:
             step, how = peer.tuned(config, config.train.steps)
@@ -86,7 +88,8 @@ class Bench:
         return self.peers[config]
 
     def step(self, preset: str, settings: dict[str, Any]) -> Row:
-        ours = self.command("train", "--preset", preset, *flags(settings), *QUICK)
+        quick = QUICK[:1] if jaxgpt.preset(preset).data.task else QUICK
+        ours = self.command("train", "--preset", preset, *flags(settings), *quick)
         return Row(
             ours,
             lambda d: d.json["tokens"] / d.json["tokens_per_second"] / d.json["step"],
@@ -105,7 +108,7 @@ class Bench:
         """The time spent on steps, by a worker on each core, over all 256,000 of them."""
         ours, steps = (
             self.command("sweep", self.study("sweep", 32, RATES)),
-            256_000 * os.cpu_count(),
+            256_000 * core_count(),
         )
         return Row(
             ours, lambda d: d.json["train_seconds"] / steps, *self.torch("microgpt", self.names)
@@ -124,6 +127,12 @@ class Bench:
             "jaxgpt train",
         )
 
+    def sums(self) -> Row:
+        """Every sum of two numbers below 100, as minGPT's adder writes them."""
+        lines = (f"{a:02}+{b:02}={f'{a + b:03}'[::-1]}" for a in range(100) for b in range(100))
+        (path := self.scratch / "sums.txt").write_text("\n".join(lines))
+        return Row(lambda: self.cold("train", path, "--data.answer-after==", "--train.target=0.99"))
+
     def sample(self) -> Row:
         out = self.scratch / "nanogpt"
         self.command(
@@ -141,7 +150,7 @@ class Bench:
             "transformers",
         )
 
-    def chores(self, times: int) -> dict[str, Callable[[], Row]]:
+    def commands(self, times: int) -> dict[str, Callable[[], Row]]:
         """Everything else, at so many `times` its usual size."""
         text = self.scratch / f"text-{times}.txt"
         text.write_bytes(Path(self.text["data.path"]).read_bytes() * times)
@@ -177,6 +186,10 @@ class Bench:
                 name: functools.partial(self.step, "nanogpt-cpu", self.text | shape)
                 for name, shape in SHAPES.items()
             },
+            "step-grokking": lambda: self.step("grokking", {"train.steps": 60}),
+            "step-adder": lambda: self.step("adder", ADDER),
+            "task-sums": self.sums,
+            "task-adder": lambda: Row(lambda: self.cold("train", "--preset=adder")),
             "step-sweep": self.sweep_step,
             "train": lambda: Row(self.command("train", "--preset=microgpt", *flags(self.names))),
             "train-cold": lambda: Row(lambda: self.cold("train")),
@@ -198,6 +211,6 @@ class Bench:
             "decode-gpt2-1": lambda: self.decode(1),
             "decode-gpt2-16": lambda: self.decode(16),
             "help": lambda: Row(lambda: run([self.python, "-m", "jaxgpt", "--help"])),
-            **self.chores(1),
-            **self.chores(10),
+            **self.commands(1),
+            **self.commands(10),
         }

@@ -179,7 +179,9 @@ class Train(Section, frozen=True):
     sharding: Annotated[
         Literal["data", "full"], doc("split the batch, or the weights and moments too")
     ] = "data"
-    loss: Annotated[str, doc("the objective: cross_entropy or a plugin's")] = "cross_entropy"
+    loss: Annotated[str, doc("cross_entropy, precise_cross_entropy or a plugin's")] = (
+        "cross_entropy"
+    )
     log: Annotated[tuple[str, ...], doc("further metrics to record at each step")] = ()
     keep_every: Annotated[Natural, doc("steps between weights that are kept; 0 for none")] = 0
     metric: Annotated[

@@ -22,7 +22,16 @@ def cross_entropy(logits: Array, targets: Array) -> Array:
     return jnp.log(jnp.exp(logits).sum(-1)) - chosen.sum(-1)
 
 
-LOSSES = Registry("train.loss", cross_entropy=cross_entropy)
+def precise_cross_entropy(logits: Array, targets: Array) -> Array:
+    """The same, but right below 1e-7 too, where the other's gradient is rounding error."""
+    is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=bool)
+    others = jax.nn.logsumexp(jnp.where(is_target, -1e30, logits), -1)
+    return jax.nn.softplus(others - jnp.where(is_target, logits, 0).sum(-1))
+
+
+LOSSES = Registry(
+    "train.loss", cross_entropy=cross_entropy, precise_cross_entropy=precise_cross_entropy
+)
 
 
 class Objective(NamedTuple):

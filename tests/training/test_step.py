@@ -8,6 +8,7 @@ import pytest
 
 import jaxgpt
 from jaxgpt.model.specs import is_spec
+from jaxgpt.training.loss import LOSSES
 from jaxgpt.training.optimizers import OPTIMIZERS
 from jaxgpt.training.schedules import SCHEDULES, learning_rate
 
@@ -169,6 +170,15 @@ def test_any_negative_target_is_not_scored(function):
     params, _, [metrics] = take(configure())
     batch = BATCH._replace(targets=np.where(BATCH.targets < 0, -100, BATCH.targets))
     assert function(params, batch, configure().model) == pytest.approx(metrics.loss, abs=1e-6)
+
+
+def test_the_precise_loss_keeps_its_gradient_when_the_answer_is_certain():
+    logits, target = np.array([[1, 3, 0], [30, 2, 1]], np.float32), np.zeros(2, int)
+    others = np.exp(logits[:, 1:] - logits[:, :1], dtype=float).sum(-1)
+    loss = LOSSES["precise_cross_entropy"].apply
+    np.testing.assert_allclose(loss(logits, target), np.log1p(others), rtol=1e-5)
+    slope = jax.grad(lambda x: loss(x, target).sum())(logits)
+    np.testing.assert_allclose(slope[:, 0], -others / (1 + others), rtol=1e-5)
 
 
 def test_a_batch_with_nothing_to_score_is_no_divergence_and_moves_no_weight():
