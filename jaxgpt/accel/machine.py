@@ -1,8 +1,10 @@
 """What this process runs on, and how much of it the process may use."""
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +28,12 @@ def cgroup_limits(controller: str, *names: str) -> Iterator[list[int]]:
         for folder in (CGROUPS / controllers / path for path in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
                 yield [int(word) for name in names for word in (folder / name).read_text().split()]
+
+
+def release_free_memory() -> None:
+    """glibc would keep what the compiler's threads have freed: a gigabyte, in a long study."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from jaxgpt.accel import machine
 from jaxgpt.accel.rewrite import Rule, rewritten
 from jaxgpt.accel.rules import ACCELERATOR_RULES, Inlined, cpu_rules
 from jaxgpt.config import Model
+from jaxgpt.model.gpt import layer
 
 ON_GPU: dict[str, Any] = {
     # Atomics and autotuning would make a run differ from its own repeat.
@@ -116,6 +117,9 @@ ONE_AT_A_TIME = threading.Lock()
 @functools.lru_cache(MAX_PROGRAMS)
 def _jitted(program: Program, static: tuple[tuple[str, Any], ...], signature: Any) -> Any:
     """JAX keeps a compiled program for as long as its function lives, so each gets its own."""
+    if _jitted.cache_info().misses % MAX_PROGRAMS == MAX_PROGRAMS - 1:
+        layer.clear_cache()  # Its traces take a megabyte for each structure.
+        machine.release_free_memory()
 
     def function(*args: Any) -> Any:
         return program.function(*args, **dict(static))

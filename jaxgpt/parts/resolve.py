@@ -48,9 +48,9 @@ def resolved(config: Config) -> Config:
     )
 
 
-def declared_options(config: Config) -> dict[str, Option]:
-    """The defaults of the options of the parts that a config names."""
-    parts = [TABLES[key][name] for key, name in parts_in_use(config)]
+def declared_options(config: Config, section: str = "") -> dict[str, Option]:
+    """The defaults of the options of the parts that a config names, or that a `section` does."""
+    parts = [TABLES[key][name] for key, name in parts_in_use(config) if key.startswith(section)]
     declared: dict[str, Option] = {}
     for name, default in (item for part in parts for item in part.options.items()):
         if declared.setdefault(name, default) != default and name not in config.options:
@@ -58,9 +58,9 @@ def declared_options(config: Config) -> dict[str, Option]:
     return declared
 
 
-def with_options(config: Config) -> Config:
+def with_options(config: Config, section: str = "") -> Config:
     """The config with every option of its parts, each of the type of its default."""
-    options = declared_options(config)
+    options = declared_options(config, section)
     for name, value in config.options.items():
         if not options:
             raise UserError(f"options.{name} is set, but no part in use has options; name the part")

@@ -141,7 +141,7 @@ class Maker:
 
 
 def load_task(config: Config) -> Dataset:
-    data, maker = config.data, Maker(config.data.task, with_options(config).model)
+    data, maker = config.data, Maker(config.data.task, with_options(config, "data").model)
     if maker.task.size:
         parts = maker.all_splits(data)
     else:
