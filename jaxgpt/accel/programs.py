@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -118,7 +118,7 @@ ONE_AT_A_TIME = threading.Lock()
 def _jitted(program: Program, static: tuple[tuple[str, Any], ...], signature: Any) -> Any:
     """JAX keeps a compiled program for as long as its function lives, so each gets its own."""
     if _jitted.cache_info().misses % MAX_PROGRAMS == MAX_PROGRAMS - 1:
-        layer.clear_cache()  # Its traces take a megabyte for each structure.
+        cast(Any, layer).clear_cache()  # Its traces take a megabyte for each structure.
         machine.release_free_memory()
 
     def function(*args: Any) -> Any:
