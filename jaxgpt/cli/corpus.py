@@ -6,7 +6,17 @@ import jaxgpt
 from jaxgpt.cli.flags import add_settings, given_settings
 from jaxgpt.cli.output import Output, listing
 
-SETTINGS = ("tokenizer", "vocab_size", "valid", "test", "split", "encoding")
+SETTINGS = (
+    "tokenizer",
+    "vocab_size",
+    "valid",
+    "test",
+    "split",
+    "encoding",
+    "format",
+    "field",
+    "separator",
+)
 
 
 def prepare_flags(parser: ArgumentParser) -> None:
@@ -15,14 +25,14 @@ def prepare_flags(parser: ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a folder, or a file or URL of text, JSON Lines (either may be .gz) or Parquet",
+        help="a folder, or a file or URL of text, CSV or JSON (any may be .gz) or Parquet",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder to make")
     parser.add_argument(
         "--field",
         default=SUPPRESS,
         metavar="NAME",
-        help="where JSON Lines and Parquet keep the text; else text",
+        help="short for --data.field",
     )
     parser.add_argument(
         "--held-out",

@@ -39,7 +39,7 @@ def parse_value(key: str, text: str) -> object:
     """Text that does not fit the key's type is left for the config's own check to explain."""
     if key.startswith(OPTIONS) and text in ("true", "false"):
         return text == "true"
-    if not key.startswith(OPTIONS):
+    if not key.startswith((OPTIONS, "data.valid", "data.test")):  # A share, or else a path.
         with contextlib.suppress(msgspec.ValidationError, UnicodeError):
             return msgspec.convert(text, KEYS[key], strict=False)
     for number in (int, float):  # Unlike msgspec, these read .5 and 10_000.
@@ -62,13 +62,16 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str], short: bo
             "number": "X",
             "string": "TEXT",
             "array": "A,B",
+            "data.path": "FILE",
+            "data.valid": "X|FILE",
+            "data.test": "X|FILE",
         }
         action = (groups(section) if section and not short else parser).add_argument(
             *dict.fromkeys([flag.replace("_", "-"), flag]),
             dest=key,
             type=functools.partial(parse_value, key),
             default=argparse.SUPPRESS,
-            metavar="|".join(schema.get("enum", [])) or kinds.get(schema.get("type", ""), "N"),
+            metavar="|".join(schema.get("enum", [])) or kinds.get(schema.get("type", key), "N"),
             help=schema.get("description"),
             **({"nargs": "?", "const": True} if switch else {}),  # type: ignore[arg-type]
         )

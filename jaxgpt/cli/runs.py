@@ -18,8 +18,8 @@ log = logging.getLogger("jaxgpt")
 
 
 def train_flags(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [FILE] [options]"
-    parser.add_argument("file", nargs="?", help="a text file, URL or prepared folder; else names")
+    parser.usage = "%(prog)s [FILE...] [options]"
+    parser.add_argument("file", nargs="*", help="files, folders or URLs; else the bundled names")
     parser.add_argument("--preset", help=f"one of {', '.join(PRESETS)}; else chosen for the file")
     parser.add_argument("--config", metavar="FILE", help="TOML settings, on top of the preset")
     parser.add_argument("--out", metavar="DIR", help="the run directory; the same one resumes")
@@ -38,7 +38,7 @@ def train(args: Namespace) -> Output:
     if "model.vocab_size" in settings:
         raise UserError("model.vocab_size comes from the tokenizer; leave it out")
     config = jaxgpt.configure(
-        args.file,
+        args.file or None,
         settings,
         preset=args.preset,
         config_file=args.config,

@@ -3,6 +3,7 @@
 from jaxgpt.config.layers import (
     KEYS,
     OPTIONS,
+    PATH_KEYS,
     PRESETS,
     Settings,
     anchor_paths,
@@ -13,12 +14,14 @@ from jaxgpt.config.layers import (
     preset,
     read_settings,
     read_toml,
+    whole,
 )
 from jaxgpt.config.schema import Config, Data, Model, Optim, Option, Sample, Train
 
 __all__ = [
     "KEYS",
     "OPTIONS",
+    "PATH_KEYS",
     "PRESETS",
     "Config",
     "Data",
@@ -36,4 +39,5 @@ __all__ = [
     "preset",
     "read_settings",
     "read_toml",
+    "whole",
 ]

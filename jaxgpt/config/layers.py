@@ -16,6 +16,7 @@ Settings = Mapping[str, Any]
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 OPTIONS = "options."
+PATH_KEYS = ("data.path", "data.valid", "data.test")
 
 
 def flatten(settings: Settings | Config, prefix: str = "") -> dict[str, Any]:
@@ -52,7 +53,7 @@ def override(config: Config, settings: Settings | None = None, **more: Any) -> C
             raise unknown("setting", key, _related(key))
         section, _, name = key.rpartition(".")
         # Values from np.logspace and the like count as plain numbers.
-        value = value.tolist() if hasattr(value, "tolist") else value
+        value = whole(key, value.tolist() if hasattr(value, "tolist") else value)
         # Python hands over command-line bytes that it cannot decode as lone surrogates.
         if isinstance(value, str) and value.encode(errors="replace").decode() != value:
             raise UserError(f"{key} {value!r} is not valid text; give it in UTF-8 (PYTHONUTF8=1)")
@@ -67,6 +68,17 @@ def override(config: Config, settings: Settings | None = None, **more: Any) -> C
         return msgspec.convert(tree, Config)
     except msgspec.ValidationError as error:
         raise UserError(str(error.__cause__ or error)) from None
+
+
+def whole(key: str, value: Any) -> Any:
+    """TOML and Python read 1e3 as a float, which a count may be written as."""
+    if not isinstance(value, float) or not value.is_integer() or key not in KEYS:
+        return value
+    try:
+        msgspec.convert(value, KEYS[key])
+    except msgspec.ValidationError:
+        return int(value) if abs(value) < 2**53 else value
+    return value
 
 
 def _related(key: str) -> list[str]:
@@ -104,11 +116,23 @@ def is_url(path: str) -> bool:
 def anchor_paths(settings: Settings | Config, folder: Path) -> dict[str, Any]:
     """Flat settings whose file names are absolute, taking relative ones from `folder`."""
     flat = flatten(settings)
-    for key, suffix in (("data.path", ""), ("data.tokenizer", ".json")):
-        value = flat.get(key)
-        if value and isinstance(value, str) and value.endswith(suffix) and not is_url(value):
-            # Path.expanduser raises on a name such as ~notes.txt.
-            flat[key] = os.path.realpath(folder / os.path.expanduser(value))  # noqa: PTH111
+
+    def anchored(value: object) -> object:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not value or not isinstance(value, str) or is_url(value):
+            return value
+        # Path.expanduser raises on a name such as ~notes.txt.
+        return os.path.realpath(folder / os.path.expanduser(value))  # noqa: PTH111
+
+    for key in flat.keys() & PATH_KEYS:
+        flat[key] = anchored(flat[key])
+    if isinstance(several := flat.get("data.path"), list | tuple):
+        if not several:
+            raise UserError("data.path is an empty list; name a file")
+        paths = tuple(map(anchored, several))
+        flat["data.path"] = paths if len(paths) > 1 else paths[0]
+    if str(flat.get("data.tokenizer")).endswith(".json"):
+        flat["data.tokenizer"] = anchored(flat["data.tokenizer"])
     return flat
 
 

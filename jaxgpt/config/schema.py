@@ -30,13 +30,13 @@ class Data(Section, frozen=True):
     """What to train on."""
 
     path: Annotated[
-        str, doc("a text file, URL or prepared folder; empty for the bundled names")
+        str | tuple[str, ...], doc("files, folders or URLs; empty for the bundled names")
     ] = ""
     mode: Annotated[Literal["lines", "stream"], doc("a document per line, or one text")] = "lines"
     tokenizer: Annotated[str, doc("char, word, byte, bpe, or a tokenizer.json")] = "char"
     vocab_size: Annotated[int, Meta(ge=257, le=2**24), doc("most tokens that bpe learns")] = 4096
-    valid: Annotated[Fraction, doc("share held out for validation")] = 0.05
-    test: Annotated[Fraction, doc("share held out for testing")] = 0.05
+    valid: Annotated[Fraction | str, doc("share held out for validation, or its own file")] = 0.05
+    test: Annotated[Fraction | str, doc("share held out for testing, or its own file")] = 0.05
     encoding: Annotated[str, doc("the file's text encoding")] = "utf-8"
     split: Annotated[
         Literal["content", "end"], doc("hold out by a hash of the content, or at the end")
@@ -44,12 +44,45 @@ class Data(Section, frozen=True):
     answer_field: Annotated[str, doc("the column or key with each prompt's answer")] = ""
     answer_after: Annotated[str, doc("in each line, the answer follows the last of this")] = ""
     task: Annotated[str, doc("addition, modular, recall or a plugin's, in place of a file")] = ""
+    format: Annotated[
+        Literal["auto", "text", "csv", "jsonl", "json", "parquet"], doc("auto: by a file's ending")
+    ] = "auto"
+    field: Annotated[str, doc("the column or key with the text or prompt")] = ""
+    separator: Annotated[str, doc("a line with just this text ends a document")] = "<|endoftext|>"
 
     def __post_init__(self) -> None:
-        if self.valid + self.test >= 1:
+        if self.valid_share + self.test_share >= 1:
             raise UserError("data.valid and data.test leave nothing to train on; lower them")
-        if self.task and self.path:
+        if self.task and (self.path or self.held_out_files):
             raise UserError("data.task makes its own examples; leave out the task or the file")
+        if "" in (self.valid, self.test):
+            raise UserError("data.valid and data.test cannot be empty; give a share or a file")
+        if self.answer_after and self.answer_field:
+            raise UserError("data.answer_after and data.answer_field both say where answers are")
+        if self.answer_field and self.answer_field == self.field:
+            raise UserError("data.field and data.answer_field are the same; change one")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) * bool(self.path) if isinstance(self.path, str) else self.path
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.paths) or "the bundled names"
+
+    @property
+    def held_out_files(self) -> dict[str, str]:
+        splits = {"valid": self.valid, "test": self.test}
+        return {name: value for name, value in splits.items() if isinstance(value, str)}
+
+    @property
+    def valid_share(self) -> float:
+        """Of `path`. A split with its own file takes none."""
+        return 0.0 if isinstance(self.valid, str) else self.valid
+
+    @property
+    def test_share(self) -> float:
+        return 0.0 if isinstance(self.test, str) else self.test
 
     @property
     def has_answers(self) -> bool:

@@ -52,6 +52,7 @@ class Manifest(msgspec.Struct):
     vocabulary_sha256: str = ""
     dtype: str = ""
     parts: dict[str, Part] = {}
+    began_in_format: int = FORMAT
 
 
 class Stored(NamedTuple):
@@ -62,8 +63,10 @@ class Stored(NamedTuple):
     sha256: str
 
 
-def is_folder(path: str) -> bool:
-    return bool(path) and Path(path).is_dir()
+def is_corpus(path: object) -> bool:
+    """Whether it is a folder of tokens, and not one of text."""
+    names = (MANIFEST, "train.bin", "val.bin")
+    return isinstance(path, str) and bool(path) and any(Path(path, n).exists() for n in names)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -77,7 +80,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if manifest.format not in (1, FORMAT):
         raise UserError(f"{folder} has format {manifest.format}, not {FORMAT}; upgrade jaxgpt")
     if manifest.format == 1:  # It has no other way to split.
-        manifest.settings["split"] = "end"
+        manifest.settings["split"], manifest.began_in_format = "end", 1
     return manifest
 
 
@@ -103,7 +106,7 @@ def corpus_settings(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
 
 def open_corpus(data: Data, tokenizer: Tokenizer | None) -> tuple[Tokenizer, list[Stored]]:
     """The folder's tokenizer, which must be `tokenizer` if that is given, and its splits."""
-    folder = Path(data.path)
+    folder = Path(data.paths[0])
     try:
         if manifest := read_manifest(folder):
             own, splits = open_prepared(folder, manifest)
@@ -151,7 +154,7 @@ def open_prepared(folder: Path, manifest: Manifest) -> tuple[Tokenizer, list[Sto
 
 
 def open_nanogpt(data: Data, given: Tokenizer | None) -> tuple[Tokenizer, list[Stored]]:
-    folder = Path(data.path)
+    folder = Path(data.paths[0])
     paths = [folder / "train.bin", folder / "val.bin"]
     if not all(path.is_file() for path in paths):
         raise UserError(
@@ -178,7 +181,7 @@ def open_nanogpt(data: Data, given: Tokenizer | None) -> tuple[Tokenizer, list[S
 
 
 def nanogpt_tokenizer(data: Data, given: Tokenizer | None, ids: int) -> Tokenizer:
-    folder = Path(data.path)
+    folder = Path(data.paths[0])
     if data.tokenizer == "byte" or names_file(data.tokenizer):
         named = given or fixed_tokenizer(data)
         assert named

@@ -8,24 +8,26 @@ import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
 from jaxgpt.data.corpus import SPLITS as SPLITS
-from jaxgpt.data.corpus import is_folder, open_corpus
 from jaxgpt.data.draws import scramble
 from jaxgpt.data.marks import Marks
-from jaxgpt.data.reading import check_lines, documents, passages, read_text, tidy
+from jaxgpt.data.reading import END, passages
+from jaxgpt.data.sources import Example
 from jaxgpt.data.splits import content_spans, plain
-from jaxgpt.data.tokenizers import WORD, Tokenizer, fit_tokenizer, fixed_tokenizer
+from jaxgpt.data.tokenizers import WORD, Tokenizer
 from jaxgpt.errors import UserError
 
 if TYPE_CHECKING:
     from jaxgpt.data.tasks.generator import Generator
+
+Item = TypeVar("Item")
+Row = TypeVar("Row", list, np.ndarray)
 
 
 class Split(NamedTuple):
@@ -92,16 +94,20 @@ def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
     return scramble(high << np.uint64(32) | low)
 
 
-def split_documents(lines: list[str], data: Data) -> list[list[str]]:
-    """In the order of SPLITS. By content, equal documents share a split."""
+def split_in_order(items: Row, data: Data) -> list[Row]:
+    """In the order of SPLITS. The items run train, test, validation."""
+    shares = (data.valid_share + data.test_share, data.valid_share)
+    test, valid = (int(len(items) * (1 - share)) for share in shares)
+    return [items[:test], items[valid:], items[test:valid]]
+
+
+def split_documents(items: list[Item], keys: Sequence[str], data: Data) -> list[list[Item]]:
+    """In the order of SPLITS. By content, items with equal keys share a split."""
     if data.split == "end":
-        test_start, valid_start = (
-            int(len(lines) * (1 - share)) for share in (data.valid + data.test, data.valid)
-        )
-        return [lines[:test_start], lines[valid_start:], lines[test_start:valid_start]]
-    place = (fingerprints(lines) >> np.uint64(11)) / 2**53
-    valid, test = place < data.valid, place >= 1 - data.test
-    return [list(itertools.compress(lines, chosen)) for chosen in (~valid & ~test, valid, test)]
+        return split_in_order(items, data)
+    place = (fingerprints(keys) >> np.uint64(11)) / 2**53
+    valid, test = place < data.valid_share, place >= 1 - data.test_share
+    return [list(itertools.compress(items, chosen)) for chosen in (~valid & ~test, valid, test)]
 
 
 def split_stream(text: str, data: Data) -> list[str]:
@@ -128,14 +134,15 @@ def split_at_end(text: str, data: Data) -> list[str]:
             return word.end()  # Half a word would not be in the vocabulary.
         return at
 
-    test, valid = cut(data.valid + data.test), cut(data.valid)
+    test, valid = cut(data.valid_share + data.test_share), cut(data.valid_share)
     return [text[:test], text[valid:], text[test:valid]]
 
 
 def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
     """A stream, or the documents of a list."""
     if isinstance(part, str):
-        tokens = tokenizer.encode(part)
+        pieces = tokenizer.encode_stream([part]) if END in part else [tokenizer.encode(part)]
+        tokens = np.concatenate(list(pieces))
         first = tokenizer.count_bytes(int(tokens[0])) if len(tokens) else 0
         return Split(tokens, None, len(part.encode()) - first)
     if tokenizer.boundary is None:
@@ -145,65 +152,21 @@ def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
     return Split(tokens, np.flatnonzero(tokens == tokenizer.boundary), size)
 
 
-def read_content(
-    data: Data, tokenizer: Tokenizer | None = None, any_lines: bool = True
-) -> str | list[str]:
-    """The stream, or the documents of a list."""
-    text = (tokenizer.tidy if tokenizer else tidy)(read_text(data.path, data.encoding))
-    if data.mode == "stream":
-        return text
-    if not any_lines:
-        check_lines(text, data.path)
-    return documents(text)
-
-
-def load_split(data: Data, tokenizer: Tokenizer) -> Split:
-    """What to score a model on: the whole of a file, or the validation split of a folder."""
-    if is_folder(data.path):
-        return load_folder(replace(data, mode="stream"), tokenizer).valid
-    return tokenize(read_content(data, tokenizer), tokenizer)
-
-
-def load_folder(data: Data, tokenizer: Tokenizer | None) -> Dataset:
-    tokenizer, stored = open_corpus(data, tokenizer)
-    train, valid, test = (Split(part.tokens, None, part.bytes) for part in stored)
-    if not train.targets:
-        raise UserError(f"{data.path} has under 2 tokens to train on; make it from more text")
-    content = "".join(part.sha256 for part in stored)
-    return Dataset(tokenizer, train, valid, test, data_hash(content, tokenizer))
+def tokenize_examples(examples: Sequence[Example], tokenizer: Tokenizer) -> Split:
+    """A prompt is encoded without its answer, so its ids are those that sampling will see."""
+    apart = tokenize([text for example in examples for text in example[:2]], tokenizer)
+    assert apart.boundaries is not None
+    inner, outer = apart.boundaries[1::2], apart.boundaries[::2]
+    boundaries = outer - np.arange(len(outer))
+    answers = np.stack([inner - np.arange(len(inner)), boundaries[1:]], axis=1)
+    size = sum(len(example.answer.encode()) + 1 for example in examples)
+    split = Split(np.delete(apart.tokens, inner), boundaries, size, answers)
+    return (
+        split._replace(longest=examples[int(split.lengths.argmax())].place) if examples else split
+    )
 
 
 def data_hash(content: str, tokenizer: Tokenizer) -> str:
     digest = hashlib.sha256(content.encode())
     digest.update(json.dumps(tokenizer.describe()).encode())
     return digest.hexdigest()
-
-
-def read_dataset(
-    data: Data, tokenizer: Tokenizer | None = None, *, any_lines: bool = False
-) -> Dataset:
-    """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made.
-
-    `any_lines` lifts the limit on the length of a list's lines, for what was trained before it.
-    """
-    if is_folder(data.path):
-        return load_folder(data, tokenizer)
-    tokenizer = tokenizer or fixed_tokenizer(data)
-    content = read_content(data, tokenizer, any_lines)
-    parts: Sequence[str | list[str]]
-    if isinstance(content, str):
-        text, parts, known = content, split_stream(content, data), None
-    else:
-        text, parts = "\n".join(content), split_documents(content, data)
-        known = np.sort(fingerprints(parts[0]))
-    training = [parts[0]] if isinstance(parts[0], str) else parts[0]
-    # Text without spaces is cut within what the word tokenizer takes for one word.
-    covered = " ".join(map(str, parts)) if known is None and data.tokenizer == "word" else text
-    tokenizer = tokenizer or fit_tokenizer(data, covered, training)
-    train, valid, test = (tokenize(part, tokenizer) for part in parts)
-    if not train.targets:
-        raise UserError(
-            f"the training part of {data.path} has {len(train.tokens) - (known is not None)} "
-            "tokens and needs 2; give more text, or hold none out: --data.valid 0 --data.test 0"
-        )
-    return Dataset(tokenizer, train, valid, test, data_hash(text, tokenizer), known)

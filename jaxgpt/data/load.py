@@ -1,7 +1,8 @@
 """The dataset that a config names: read from files, or made by a task."""
 
 from jaxgpt.config import Config, Data, Model
-from jaxgpt.data.dataset import Dataset, read_dataset
+from jaxgpt.data.dataset import Dataset
+from jaxgpt.data.files import read_dataset
 from jaxgpt.data.tasks.dataset import load_task
 from jaxgpt.data.tasks.table import TASKS
 from jaxgpt.data.tokenizers import Tokenizer

@@ -1,9 +1,13 @@
-"""From a file or URL to tidy text."""
+"""From bytes to tidy text."""
 
+import gzip
+import io
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from jaxgpt.config import is_url
 from jaxgpt.data.downloads import download
@@ -11,6 +15,8 @@ from jaxgpt.errors import UserError
 
 BUNDLED_NAMES = Path(__file__).with_name("names.txt")
 MAX_BYTES = 2**30
+# The name of a file that holds one split of data from Python.
+FROM_PYTHON = re.compile(r"(train|valid|test)-[0-9a-f]{16}\.py\.(jsonl|npy)")
 # A step trains on whole lines, and cannot be interrupted.
 MAX_LINE = 2**16
 # What stands between the documents of a corpus while it is read. No text file holds it.
@@ -40,11 +46,25 @@ def check_lines(text: str, source: str) -> None:
     while len(text) - start > MAX_LINE:
         if (newline := text.rfind("\n", start, start + MAX_LINE + 1)) < 0:
             number = text.count("\n", 0, start) + 1
-            raise UserError(
-                f"line {number} of {source} is over the limit of {MAX_LINE:,} characters for an "
-                "item of a list; shorten it, or train on running text with --data.mode stream"
-            )
+            raise long_line(f"line {number} of {source}")
         start = newline + 1
+
+
+def long_line(place: str) -> UserError:
+    return UserError(
+        f"{place} is over the limit of {MAX_LINE:,} characters for an item of a list; shorten "
+        "it, or train on running text with --data.mode stream"
+    )
+
+
+def label(path: Path) -> str:
+    """What a message calls a file."""
+    own = FROM_PYTHON.fullmatch(path.name)
+    return f"the {own[1]} data" if own else str(path)
+
+
+def line_of(number: int, path: Path) -> str:
+    return f"{'item' if FROM_PYTHON.fullmatch(path.name) else 'line'} {number} of {label(path)}"
 
 
 def passages(blocks: Iterable[str]) -> Iterator[str]:
@@ -61,22 +81,33 @@ def passages(blocks: Iterable[str]) -> Iterator[str]:
         yield text[start:]
 
 
-def read_text(source: str, encoding: str) -> str:
-    """The text of a file or URL, as it is; of the bundled names if `source` is empty."""
-    path = download(source) if is_url(source) else Path(source or BUNDLED_NAMES)
-    check_encoding(encoding)
-    if path.suffix.lower() in (".gz", ".parquet"):
-        raise UserError(f"{source} is not plain text; tokenize it first with jaxgpt prepare")
+def decoded(path: Path, encoding: str, read: Callable[[TextIO], str]) -> Iterator[str]:
+    """A file's text as it is, in the parts that `read` takes."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{source} is over 1 GiB; tokenize it first with jaxgpt prepare")
-        text = path.read_bytes().decode(encoding)
-    except OSError as error:
-        raise UserError(f"cannot read {source}: {error.strerror}; check the path") from None
+        raw = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
+        with io.TextIOWrapper(raw, encoding, newline="") as file:
+            while block := read(file):
+                if END in block:
+                    raise not_text(str(path), encoding, "it holds NUL bytes")
+                yield block
     except UnicodeError as error:
-        raise not_text(source, encoding, f"byte {getattr(error, 'start', 0)} is invalid") from None
-    if "\0" in text:
-        raise not_text(source, encoding, "it holds NUL bytes")
+        raise not_text(str(path), encoding, getattr(error, "reason", str(error))) from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {reason}; check the path and the file") from None
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise UserError(f"{name} is over 1 GiB; tokenize it first with jaxgpt prepare")
+
+
+def read_text(source: str, encoding: str) -> str:
+    """The whole text of one file or URL, as it is."""
+    path = download(source) if is_url(source) else Path(source)
+    check_encoding(encoding)
+    check_size(path.stat().st_size if path.is_file() else 0, source)
+    text = "".join(decoded(path, encoding, lambda file: file.read()))
     if not text.removeprefix("\ufeff").strip():
         raise UserError(f"{source} is empty; give a file with some text in it")
     return text

@@ -70,7 +70,10 @@ def untidy_position(text: str, position: int) -> int:
 
 def end_spans(length: int, data: Data, held_out: int) -> Spans:
     """The text runs train, test, validation. Each of the last two has at most `held_out`."""
-    test, valid = (int(length * (1 - share)) for share in (data.valid + data.test, data.valid))
+    test, valid = (
+        int(length * (1 - share))
+        for share in (data.valid_share + data.test_share, data.valid_share)
+    )
     valid_start = max(valid, length - held_out)
     test_start = valid_start - min(valid - test, held_out)
     return Spans([0, test_start, valid_start], [TRAIN, TEST, VALID], by_content=False)
@@ -87,14 +90,15 @@ def content_spans(marks: Marks, data: Data, held_out: int) -> Spans | None:
     _, first, group = np.unique(scramble(keys), return_index=True, return_inverse=True)
     sizes = np.bincount(group, lengths)
     splits = np.full(len(sizes), TRAIN)
-    filled = lengths[first].sum() >= MIN_DISTINCT or not data.valid + data.test
-    for split, share, direction in ((VALID, data.valid, 1), (TEST, data.test, -1)):
+    filled = lengths[first].sum() >= MIN_DISTINCT or not data.valid_share + data.test_share
+    for split, share, direction in ((VALID, data.valid_share, 1), (TEST, data.test_share, -1)):
         wanted = min(share * marks.length, held_out)
         free = np.flatnonzero(splits == TRAIN)[::direction]
         if wanted and len(free):
             splits[free[choose(sizes[free], wanted, held_out)]] = split
         filled &= sizes[splits == split].sum() >= wanted / 8
-    if not filled or sizes[splits == TRAIN].sum() < (1 - data.valid - data.test) * marks.length / 2:
+    training = (1 - data.valid_share - data.test_share) * marks.length
+    if not filled or sizes[splits == TRAIN].sum() < training / 2:
         log.warning(
             "The text is too short or repetitive to hold out passages, so its end is held out. "
             "The loss there says little about other text."

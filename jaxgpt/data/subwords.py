@@ -54,6 +54,7 @@ class SubwordTokenizer(Tokenizer):
         self.vocab_size = max(ids.values()) + 1
         self.usual_boundary = next((ids[name] for name in END_OF_TEXT if name in ids), None)
         self.boundary = self.usual_boundary if boundary is None else boundary
+        self.end = "\n" if self.boundary is None else END
         self.byte_level = isinstance(self.engine.decoder, library.decoders.ByteLevel)
         [self.anchor] = self.encode_batch([ANCHOR])
 

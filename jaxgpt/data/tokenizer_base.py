@@ -15,6 +15,8 @@ class Tokenizer(ABC):
     vocab_size: int
     boundary: int | None
     """The id that stands between the documents of a list."""
+    end: str = "\n"
+    """The boundary as text: a newline, or `END` if it is a token of its own."""
 
     @abstractmethod
     def encode(self, text: str) -> NDArray:
@@ -30,11 +32,11 @@ class Tokenizer(ABC):
 
     def encode_documents(self, documents: Sequence[str]) -> NDArray:
         """All documents in a row, with a boundary before, between and after them."""
-        return self.encode("\n".join(["", *documents, ""]))
+        return self.encode(self.end.join(["", *documents, ""]))
 
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[NDArray]:
         """The ids of a long text, a part at a time, with a boundary for each `END`."""
-        return (self.encode(block.replace(END, "\n")) for block in blocks)
+        return (self.encode(block.replace(END, self.end)) for block in blocks)
 
     def count_bytes(self, token: int, before: str = "") -> int:
         """The UTF-8 length of a token's text, after the text `before`."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
-from jaxgpt.data.reading import read_text
+from jaxgpt.data.reading import END, read_text
 from jaxgpt.data.subwords import BpeTokenizer, SubwordTokenizer
 from jaxgpt.data.tokenizer_base import Tokenizer
 from jaxgpt.errors import UserError, unknown
@@ -22,8 +22,14 @@ WORD = re.compile(r"\n|(?:[^\W_]|')+|[^\s\u180e]|[\x1c-\x1f]")
 
 
 class ByteTokenizer(Tokenizer):
-    kind, vocab_size, boundary = "byte", 256, ord("\n")
+    kind, vocab_size = "byte", 256
     dtype = np.dtype(np.uint8)
+
+    def __init__(self, end: str = "\n") -> None:
+        self.end, self.boundary = end, ord(end)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | ({"end": END} if self.end == END else {})
 
     def encode(self, text: str) -> NDArray:
         return np.frombuffer(text.encode(), self.dtype)
@@ -60,13 +66,14 @@ class IdTokenizer(Tokenizer):
 
 
 class PieceTokenizer(Tokenizer):
-    """A token for each distinct piece of the training file. The boundary is the newline."""
+    """A token for each distinct piece of the training file. The boundary is `END` or a newline."""
 
     def __init__(self, pieces: Sequence[str]) -> None:
         self.pieces = list(pieces)
         self.ids = {piece: index for index, piece in enumerate(self.pieces)}
         self.vocab_size = len(self.pieces)
-        self.boundary = self.ids.get("\n")
+        self.end = END if END in self.ids else "\n"
+        self.boundary = self.ids.get(self.end)
 
     @staticmethod
     @abstractmethod
@@ -158,6 +165,10 @@ def fixed_tokenizer(data: Data) -> Tokenizer | None:
 
 def fit_tokenizer(data: Data, text: str, training: Iterable[str] | None = None) -> Tokenizer:
     """The tokenizer that `data` names. Pieces cover `text`; BPE learns from `training` alone."""
+    if not data.separator:
+        text = text.replace(END, "\n")
+    if data.tokenizer == "byte" and END in text:
+        return ByteTokenizer(END)
     if fixed := fixed_tokenizer(data):
         return fixed
     if data.tokenizer == "bpe":
@@ -181,7 +192,7 @@ def read_tokenizer(path: str | Path) -> Tokenizer:
 def restore_tokenizer(description: dict[str, Any]) -> Tokenizer:
     kind = description["kind"]
     if kind == "byte":
-        return ByteTokenizer()
+        return ByteTokenizer(description.get("end", "\n"))
     if kind == "ids":
         return IdTokenizer(description["vocab_size"])
     if kind in PIECE_TOKENIZERS:

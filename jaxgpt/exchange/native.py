@@ -21,7 +21,8 @@ PARTS = ("jaxgpt.config", "jaxgpt.tokenizer", "jaxgpt.progress")
 
 def placeless(config: Config) -> Config:
     """Paths mean nothing on another machine, and say too much about this one."""
-    return override(config, data={"path": "", "tokenizer": Path(config.data.tokenizer).name})
+    data = {"path": "", "valid": config.data.valid_share, "test": config.data.test_share}
+    return override(config, data=data | {"tokenizer": Path(config.data.tokenizer).name})
 
 
 def write(run: Run, path: Path) -> None:

@@ -88,7 +88,7 @@ def read(path: Path, out: Path, changes: Settings) -> Run:
     params, mu, nu = (to_params(part, config.model) for part in (export.w, export.m, export.s))
     if min(leaf.min() for leaf in jax.tree.leaves(nu)) < 0:
         raise UserError(f"{path} has a negative second moment; export it again")
-    text = read_text(config.data.path, config.data.encoding)
+    text = read_text(config.data.paths[0], config.data.encoding)
     tokenizer = vocabulary(text, config)
     progress = Progress(step=export.steps)
     if type(tokenizer).fit(tidy(text)).pieces != tokenizer.pieces:
@@ -116,7 +116,8 @@ def settle(base: Config, steps: int, changes: Settings) -> Config:
         )
     # TinyGPT trains on the whole text, so no part of it is new to a trained model.
     seen = {"data.valid": 0.0, "data.test": 0.0} if steps else {}
-    config = override(base, {"train.steps": max(steps, 1)} | seen | {**changes})
+    as_text = {"data.format": "text", "data.separator": ""}  # As TinyGPT reads it.
+    config = override(base, {"train.steps": max(steps, 1), **as_text, **seen, **changes})
     for right, rule in (
         (config.model == base.model, "the model's settings come from the file; leave them out"),
         (config.data.tokenizer in PIECE_TOKENIZERS, "set data.tokenizer to char or word"),

@@ -1,14 +1,18 @@
 """From what a user names, such as a file, to a config."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from jaxgpt.config import Config, Settings, anchor_paths, override, read_settings
+from jaxgpt.config import Config, Data, Settings, anchor_paths, override, read_settings
 from jaxgpt.config import preset as named_preset
-from jaxgpt.data.corpus import corpus_settings, is_folder
-from jaxgpt.data.reading import documents, read_text, tidy
+from jaxgpt.data.corpus import corpus_settings, is_corpus
+from jaxgpt.data.ids import is_ids
+from jaxgpt.data.reading import documents
+from jaxgpt.data.sources import Reader
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import RunDirectory
+from jaxgpt.storage.migrations import FORMAT_1_READING
 
 log = logging.getLogger("jaxgpt")
 
@@ -17,33 +21,53 @@ NEARLY_ALL = 0.95
 ANSWERS = ("data.answer_after", "data.answer_field", "data.task")
 
 
-def looks_like_list(text: str) -> bool:
-    lines = documents(tidy(text))
-    return sum(len(line) <= SHORT_LINE for line in lines) >= NEARLY_ALL * len(lines)
+def choose_preset(data: Data) -> str:
+    reader, lines = Reader.of(data)._replace(quiet=True), []
+    for path in reader.checked_files():
+        found = ["".join(document) for document in reader.documents(path)]
+        several = len(found) > 1 or reader.format(path) != "text"
+        if several and any("\n" in document.strip() for document in found):
+            log.info("Using the preset text: these are documents of several lines.")
+            return "text"
+        lines += documents("\n".join(found))
+    if sum(len(line) <= SHORT_LINE for line in lines) < NEARLY_ALL * len(lines):
+        log.info("Using the preset text: this is running text.")
+        preset = "text"
+    else:
+        log.info("Using the preset %s: nearly all lines are short.", preset := "lines")
+    if lines and all("=" in line[1:-1] for line in lines):
+        log.info("Every line has a =. To learn and score what follows it: --data.answer-after =")
+    return preset
 
 
 def configure(
-    file: str | Path | None = None,
+    file: str | Path | Sequence[str | Path] | None = None,
     settings: Settings | None = None,
     *,
     preset: str | None = None,
     config_file: str | Path | None = None,
     init: str | Path | None = None,
     out: str | Path | None = None,
+    format_1: bool = False,
 ) -> Config:
     """A preset, then a TOML file, then `settings`. Without a preset, one is chosen for the data.
 
     With `init`, the model is that run's, and the default recipe is one for fine-tuning it.
     `out` is where the run goes: a fine-tune that has begun there no longer needs its `init`.
+    With `format_1`, or if that began `out`, the preset is the one that the first release chose.
     """
     changes = read_settings(Path(config_file)) if config_file else {}
     changes |= anchor_paths(settings or {}, Path.cwd())
-    if file == "":  # Most likely a shell variable that is not set.
+    if "" in (file if isinstance(file, list) else [file]):  # Most likely an unset shell variable.
         raise UserError("the file name is empty; name a file, or none for the bundled names")
     if file is not None:
         changes |= anchor_paths({"data.path": file}, Path.cwd())
-    if isinstance(path := changes.get("data.path"), str) and is_folder(path):
+    if is_corpus(path := changes.get("data.path", "")):
         changes |= corpus_settings(Path(path), changes)
+    elif is_ids(path):
+        changes = {"data.mode": "stream", "data.split": "end"} | changes
+    elif changes.get("data.answer_after") or changes.get("data.answer_field"):
+        changes.setdefault("data.mode", "lines")
     if (init := model_source(init, out)) is not None:
         from jaxgpt.runs.finetune import inherit  # It loads JAX.
 
@@ -51,14 +75,14 @@ def configure(
     if preset is None and any(changes.get(key) for key in ANSWERS):
         log.info("Using the preset %s.", preset := "answers")
     elif preset is None and changes.get("data.path"):
-        data = override(Config(), {k: v for k, v in changes.items() if k.startswith("data.")}).data
+        old = format_1 or (out and RunDirectory(Path(out)).began_in_format_1())
+        given = {key: value for key, value in changes.items() if key.startswith("data.")}
+        data = override(Config(), (FORMAT_1_READING if old else {}) | given).data
         if "data.mode" in changes:
-            lines, reason = data.mode == "lines", f"data.mode is {data.mode}"
+            preset = "lines" if data.mode == "lines" else "text"
+            log.info("Using the preset %s: data.mode is %s.", preset, data.mode)
         else:
-            lines = looks_like_list(read_text(data.path, data.encoding))
-            reason = "nearly all lines are short" if lines else "this is running text"
-        preset = "lines" if lines else "text"
-        log.info("Using the preset %s: %s.", preset, reason)
+            preset = choose_preset(data)
     config = named_preset(preset or "microgpt", changes)
     kept = RunDirectory(Path(out)).first_release_settings(config) if out else {}
     for key in kept.keys() & changes.keys():

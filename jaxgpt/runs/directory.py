@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgpt.config import Config, flatten, nested, override, read_settings
+from jaxgpt.config import PATH_KEYS, Config, flatten, nested, override, read_settings
 from jaxgpt.data.tokenizers import Tokenizer, restore_tokenizer
 from jaxgpt.errors import UserError
+from jaxgpt.runs.own_data import keep_data
 from jaxgpt.storage.files import FORMAT, STAMP, is_marker, read_json, write_json, write_whole
 from jaxgpt.storage.migrations import began_in_format_1, format_1_settings, stored_config
 
@@ -24,6 +25,9 @@ INCIDENTAL = (
     "sample.",
     "data.path",
     "data.encoding",
+    "data.format",
+    "data.field",
+    "data.separator",
     "data.tokenizer",
     "train.keep_every",
     *PLACEMENT,
@@ -31,7 +35,8 @@ INCIDENTAL = (
 
 
 def essentials(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if not key.startswith(INCIDENTAL)}
+    flat = flatten(config) | {f"data.{name}": "a file" for name in config.data.held_out_files}
+    return {key: value for key, value in flat.items() if not key.startswith(INCIDENTAL)}
 
 
 def environment() -> dict[str, Any]:
@@ -119,10 +124,17 @@ class RunDirectory:
         return {key: value for key, value in then.items() if given[key] != value}
 
     def write_config(self, config: Config) -> None:
-        # Data that lies inside the run moves with it.
-        source, home = Path(config.data.path), self.path.resolve()
-        if source.is_relative_to(home):
-            config = override(config, {"data.path": source.relative_to(home)})
+        home = self.path.resolve()
+
+        def placed(value: object) -> object:
+            """Data that lies inside the run moves with it."""
+            if isinstance(value, tuple):
+                return tuple(map(placed, value))
+            inside = isinstance(value, str) and Path(value).is_relative_to(home)
+            return str(Path(str(value)).relative_to(home)) if inside else value
+
+        flat = flatten(config) | keep_data(config, self.path)
+        config = override(config, {key: placed(flat[key]) for key in PATH_KEYS})
         write_whole(self.config_file, msgspec.toml.encode(nested(config)))
 
     def manifest(self) -> dict[str, Any]:

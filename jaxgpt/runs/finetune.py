@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from jaxgpt.config import Config, Data, flatten, override
 from jaxgpt.config import preset as named_preset
-from jaxgpt.data.corpus import is_folder
+from jaxgpt.data.corpus import is_corpus
 from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
@@ -54,7 +54,7 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         # The parent's splits and encoding say nothing about another text.
         kept = {key: getattr(parent.data, key) for key in ("mode", "tokenizer", "vocab_size")}
         config = override(config, data=Data(**kept))
-    if is_folder(str(changes.get("data.path", ""))):
+    if is_corpus(changes.get("data.path")):
         # Opening the folder compares its tokenizer with the inherited one, whatever their names.
         changes = {key: value for key, value in changes.items() if key not in TOKENIZER_KEYS}
     if preset:
@@ -66,10 +66,10 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
     return override(config, changes)
 
 
-def is_same_text(path: str, parent: RunDirectory) -> bool:
+def is_same_text(path: str | tuple[str, ...], parent: RunDirectory) -> bool:
     """With other splits, a fine-tune would be scored on text that its parent trained on."""
     data, data_hash = parent.config().data, parent.manifest()["data_hash"]
-    if path == data.path or data_hash is None or is_folder(path):
+    if path == data.path or data_hash is None or is_corpus(path):
         return path == data.path
     if all(getattr(data, key) == getattr(Data(), key) for key in ("split", "valid", "test")):
         return False  # It makes no difference.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import logging
 import os
 import tempfile
@@ -17,8 +18,8 @@ from jaxgpt.config import Config, Data, anchor_paths, override
 from jaxgpt.data import corpus
 from jaxgpt.data.corpus import MANIFEST, SPLITS, VOCABULARY, Manifest, Part
 from jaxgpt.data.dataset import data_hash
-from jaxgpt.data.reading import check_encoding, tidy
-from jaxgpt.data.sources import Reader, list_files
+from jaxgpt.data.files import reader_of
+from jaxgpt.data.sources import Reader
 from jaxgpt.data.survey import Survey
 from jaxgpt.data.tokenfiles import checksum, remembered
 from jaxgpt.data.tokenizers import Tokenizer, fixed_tokenizer
@@ -45,27 +46,34 @@ def prepare(
     out: str | Path,
     *,
     tokenizer: str | Path = "bpe",
-    field: str = "text",
     held_out: int = HELD_OUT,
     quiet: bool = False,
     **settings: Any,
 ) -> Prepared:
     """Tokenize files, folders and URLs into `out`, for `train`. Repeating it changes nothing.
 
-    `field` names the text in JSON Lines and Parquet. `held_out` bounds the characters of each
-    held-out split. `settings` are the `data` keys `vocab_size`, `valid`, `test`, `split` and
-    `encoding`. Without `split`, a folder that already exists keeps its own.
+    `held_out` bounds the characters of each held-out share. `settings` are the `data` keys
+    `vocab_size`, `valid`, `test`, `split`, `encoding`, `format`, `field` and `separator`. Without
+    `split`, a folder that already exists keeps its own.
     """
-    changes = anchor_paths({"data": {**settings, "tokenizer": tokenizer}}, Path.cwd())
+    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    if "" in paths:
+        raise UserError("a source's name is empty; name a file or a folder")
+    given = {**settings, "path": paths, "tokenizer": tokenizer}
+    changes = anchor_paths({"data": given}, Path.cwd())
     data = override(Config(), {"data.mode": "stream"} | changes).data
-    check_encoding(data.encoding)
     fixed = fixed_tokenizer(data)
     if data.mode != "stream" or (fixed.kind if fixed else data.tokenizer) in ("word", "ids"):
         raise UserError("prepare makes one stream of bpe, byte, char or a tokenizer.json's tokens")
+    if data.has_answers:
+        raise UserError("prepare makes one stream, with no answers; train on the files themselves")
     if held_out < 1:
         raise UserError(f"--held-out cannot be {held_out}; give 1 or more")
-    files = list_files([sources] if isinstance(sources, str | os.PathLike) else sources)
-    reader = Reader(files, data.encoding, field, fixed.tidy if fixed else tidy)
+    readers = {"train": reader_of(data, fixed)}
+    readers |= {name: reader_of(data, fixed, path) for name, path in data.held_out_files.items()}
+    for file in (file for reader in readers.values() for file in reader.files):
+        if not file.is_file():
+            raise UserError(f"{file} is not a file or a folder, so it cannot be read twice")
     folder, shown = Path(out), functools.partial(with_progress, quiet=quiet)
 
     with own(folder, MANIFEST, "prepared corpus"):
@@ -73,11 +81,20 @@ def prepare(
         if earlier and "split" not in settings and earlier.settings.get("split") == "end":
             log.info("%s keeps its data.split, which is end.", folder)
             data = msgspec.structs.replace(data, split="end")
-        survey = Survey(shown(reader.read(), "reading"), data, held_out)
+        old = bool(earlier and earlier.began_in_format == 1)
+        if old:  # It knew no separator and no CSV.
+            data = msgspec.structs.replace(data, separator=settings.get("separator", ""))
+        for name, reader in readers.items():
+            readers[name] = reader._replace(data=data, whole=False, tables_as_text=old)
+        survey = Survey(shown(readers["train"].read(), "reading"), data, held_out)
+        for name in data.held_out_files:
+            survey.include(name, readers[name].read())
+        content = survey.sha256 + "".join(map("".join, survey.held_out.items()))
         manifest = Manifest(
             corpus.FORMAT,
             settings=stored_settings(data, held_out),
-            input_sha256=data_hash(survey.sha256, fixed) if fixed else survey.sha256,
+            input_sha256=data_hash(content, fixed) if fixed else content,
+            began_in_format=1 if old else corpus.FORMAT,
             documents=survey.documents,
         )
         if earlier and is_done(folder, earlier, manifest):
@@ -85,9 +102,15 @@ def prepare(
         else:
             if data.tokenizer == "bpe":
                 log.info("Learning a vocabulary of up to %d tokens.", data.vocab_size)
-            learned = fixed or survey.fit_tokenizer()
-            text = unchanged(shown(reader.read(), "encoding", survey.length), survey)
-            write_corpus(folder, manifest, learned, survey.spans.divide(text))
+            learned = fixed if fixed and data.tokenizer != "byte" else survey.fit_tokenizer()
+            text = shown(unchanged(readers["train"], survey.sha256), "encoding", survey.length)
+            apart = (
+                (name, passage)
+                for name, sha256 in survey.held_out.items()
+                for passage in unchanged(readers[name], sha256)
+            )
+            pieces = itertools.chain(survey.spans.divide(text), apart)
+            write_corpus(folder, manifest, learned, pieces)
     splits = {name: part.tokens for name, part in manifest.parts.items()}
     return Prepared(folder, sum(splits.values()), splits, manifest.documents, manifest.vocab_size)
 
@@ -127,12 +150,12 @@ def with_progress(
             bar.update(len(passage))
 
 
-def unchanged(passages: Iterable[str], survey: Survey) -> Iterator[str]:
+def unchanged(reader: Reader, sha256: str) -> Iterator[str]:
     digest = hashlib.sha256()
-    for passage in passages:
+    for passage in reader._replace(quiet=True).read():
         digest.update(passage.encode())
         yield passage
-    if digest.hexdigest() != survey.sha256:
+    if digest.hexdigest() != sha256:
         raise UserError("a source changed while it was being read; repeat the command")
 
 

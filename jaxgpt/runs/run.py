@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.accel.placement import Layout
 from jaxgpt.config import Config, Model, anchor_paths, override
-from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_split
+from jaxgpt.data.dataset import SPLITS, Split, fingerprints
+from jaxgpt.data.files import load_split
 from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.engine.evaluation import Evaluator
@@ -117,9 +118,9 @@ class Run:
         if file is None:
             part = self.own_split(split)
         else:
-            source = {"data.path": file, "data.encoding": encoding or self.config.data.encoding}
-            data = override(self.config, anchor_paths(source, Path.cwd())).data
-            part = load_split(data, self.tokenizer)
+            source = anchor_paths({"data.path": file}, Path.cwd())["data.path"]
+            data = replace(self.config.data, encoding=encoding or self.config.data.encoding)
+            part = load_split(data, self.tokenizer, source)
         if not part.targets:
             return Evaluation(None, None, 0)
         model = self.model
@@ -136,8 +137,8 @@ class Run:
         dataset = load_dataset(self.config, self.tokenizer, any_lines=True)
         if dataset.digest != data_hash:
             raise UserError(
-                f"{self.config.data.path} has changed since this run was trained, so its splits "
-                "are gone; restore it, or name a file to evaluate on"
+                f"{self.config.data.name} or a held-out file has changed since this run was "
+                "trained, so its splits are gone; restore it, or name a file to evaluate on"
             )
         return getattr(dataset, name)
 

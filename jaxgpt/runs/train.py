@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import jax
 from jaxgpt.accel import hosts
 from jaxgpt.accel.placement import Layout
 from jaxgpt.config import Config, anchor_paths, override
+from jaxgpt.data.batches import Shape
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.downloads import asking_once
 from jaxgpt.data.load import load_dataset
+from jaxgpt.data.objects import PythonData, as_files
 from jaxgpt.engine.leaks import check_for_leaks
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.errors import UserError, exhaustion_explained
@@ -26,6 +28,7 @@ from jaxgpt.runs.directory import MANIFEST, RunDirectory, essentials
 from jaxgpt.runs.driver import Driver, Stale
 from jaxgpt.runs.finetune import starting_point, summary
 from jaxgpt.runs.history import MetricsFile
+from jaxgpt.runs.own_data import keep_data
 from jaxgpt.runs.run import Run
 from jaxgpt.sampling.text import encode_prompt
 from jaxgpt.storage.checkpoints import Checkpoints
@@ -38,9 +41,10 @@ log = logging.getLogger("jaxgpt")
 @asking_once()
 @exhaustion_explained()
 def train(
-    config: Config | str | Path | None = None,
+    config: Config | str | Path | Sequence[str | Path] | None = None,
     out: str | Path | None = None,
     *,
+    data: PythonData | None = None,
     init: str | Path | None = None,
     stop_at: int | None = None,
     callback: Callable[[Run], object] | None = None,
@@ -53,7 +57,25 @@ def train(
     that run's kept model and a fresh optimizer. About twice a second, and at each evaluation,
     `callback` gets the run with its latest weights; a true result saves and stops it. A progress
     bar shows on a terminal unless `quiet`. `profile` traces the first steps into the directory.
+
+    `data` takes the place of a file, and the run keeps it: a list of strings, a list of (prompt,
+    answer) pairs, an array of ids, or a dict of those under `train`, `valid` and `test`.
     """
+    if data is not None:
+        if not isinstance(config, Config | None):
+            raise UserError("give a file or data=, not both")
+        with as_files(data) as own_files:
+            if config is None:
+                config = configure(None, own_files, init=init, out=out)
+            return train(
+                override(config, own_files),
+                out,
+                init=init,
+                stop_at=stop_at,
+                callback=callback,
+                quiet=quiet,
+                profile=profile,
+            )
     config = config if isinstance(config, Config) else configure(config, init=init, out=out)
     config = with_options(override(config, anchor_paths(config, Path.cwd())))
     if stop_at is not None and stop_at < 0:
@@ -67,6 +89,7 @@ def train(
     dataset = load_dataset(config, tokenizer, any_lines=old)
     config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
     encode_prompt(config.sample.prompt, dataset.tokenizer, config)
+    Shape.of(dataset.test, config.model.context)  # Its examples must fit too.
     computed = resolved(config)
     trainer = Trainer([computed], dataset, Layout.of(config.train, computed.model, dataset.train))
     check_for_leaks(trainer)
@@ -74,17 +97,17 @@ def train(
 
     if not out:
         hosts.need_out()
-        out = fresh_directory(
-            Path("runs"), Path(config.data.path or config.data.task or "names").stem[:40]
-        )
+        name = next(iter(config.data.paths), config.data.task or "names")
+        out = fresh_directory(Path("runs"), Path(name).stem[:40])
     directory, leader = RunDirectory(Path(out)), hosts.is_leader()
+    placed = override(config, keep_data(config, directory.path, copy=False))
     until = config.train.steps if stop_at is None else min(stop_at, config.train.steps)
 
     def as_run(params: Params) -> Run:
         # A copy, because the next stretch writes over the trainer's own arrays.
         params = jax.device_put(trainer.layout.fetch(params), may_alias=False)
         progress = copy.copy(trainer.progress[0])
-        return Run(directory.path, config, dataset.tokenizer, params, progress, computed.model)
+        return Run(directory.path, placed, dataset.tokenizer, params, progress, computed.model)
 
     def report() -> object:
         return callback and callback(as_run(trainer.state.params))
@@ -96,9 +119,10 @@ def train(
             check_same(directory, config, origin)
         elif leader:
             directory.create(config, dataset.tokenizer, dataset.known, origin)
+        keep_data(config, directory.path, copy=leader)  # The data may have had a file before.
         hosts.meet()
         driver = Driver(trainer, checkpoints, MetricsFile(directory.path, writes=leader))
-        begin(driver, directory, config, until, params)
+        begin(driver, directory, placed, until, params)
         del params  # The trainer has its own copy.
         describe(trainer, dataset, until)
         advance(driver, directory, until, signals, report, quiet, profile)

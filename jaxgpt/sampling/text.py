@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config
+from jaxgpt.data.reading import END
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
 from jaxgpt.model.specs import Params
@@ -49,6 +50,12 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer, config: Config) -> list[int
     return [tokenizer.boundary or 0, *ids]
 
 
+def end_token(tokenizer: Tokenizer, config: Config) -> int | None:
+    """What ends a sample. In running text, a newline that serves as the boundary does not."""
+    documents = config.data.separator and tokenizer.end == END
+    return tokenizer.boundary if config.data.mode == "lines" or documents else None
+
+
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
     """Looking for garbage among many new lists takes a third of the time of sampling names."""
@@ -71,7 +78,7 @@ def sample_text(
 ) -> list[Continuation]:
     """The samples that `config.sample` asks for."""
     prompt, stop_text = tokenizer.tidy(config.sample.prompt), tokenizer.tidy(config.sample.stop)
-    end = tokenizer.boundary if config.data.mode == "lines" else None
+    end = end_token(tokenizer, config)
 
     def text_of(ids: list[int], before: str = prompt) -> str:
         return tokenizer.decode(ids[:-1] if ids and ids[-1] == end else ids, before)

@@ -15,7 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 from jaxgpt.config import PRESETS
-from jaxgpt.data.dataset import read_content
+from jaxgpt.data.files import read_content
 from jaxgpt.errors import UserError
 from jaxgpt.runs.inspection import inspect_ids, token_texts
 from jaxgpt.runs.run import Run

@@ -71,7 +71,7 @@ def open_run(path: Path) -> Run | None:
     """None for a directory that is new, or in which `begin` was cut short."""
     directory = RunDirectory(path)
     if directory.config_file.exists():
-        ours = Path(directory.config().data.path) == path / TEXT
+        ours = Path(directory.config().data.name) == path / TEXT
         blank = ours and not Checkpoints(directory.checkpoints).names()
     else:
         blank = all(file.name == MANIFEST for file in path.glob("[!.]*"))
@@ -80,7 +80,7 @@ def open_run(path: Path) -> Run | None:
 
 def replaceable(run: Run | None) -> bool:
     """Only a run that /load made and nothing has trained: an imported one is at step 0 too."""
-    return run is None or (run.step == 0 and Path(run.config.data.path) == run.path / TEXT)
+    return run is None or (run.step == 0 and Path(run.config.data.name) == run.path / TEXT)
 
 
 def check_replaceable(run: Run | None) -> None:

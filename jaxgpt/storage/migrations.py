@@ -13,10 +13,14 @@ from jaxgpt.config import Config, Settings, override
 from jaxgpt.errors import UserError
 from jaxgpt.storage.arrays import read_arrays
 
+# It read every file as plain text, in which no line was special.
+FORMAT_1_READING = {"data.format": "text", "data.separator": ""}
+
 
 def format_1_settings(config: Config) -> dict[str, Any]:
     """What format 1 did, where it had no setting and today's default differs."""
     return {
+        **FORMAT_1_READING,
         "data.split": "end" if config.data.mode == "stream" else "content",
         "optim.nesterov": config.optim.name == "muon",
     }

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
-from jaxgpt.studies.design import Candidate, Design, candidates, read_design
+from jaxgpt.studies.design import Candidate, Design, read_design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.extension import equal_shares, next_points
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
-from jaxgpt.studies.location import Source, claim, locate
+from jaxgpt.studies.location import Source, arms_of, claim, locate
 from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Unit, Values
 from jaxgpt.studies.statistics import judge, unequal_training
@@ -184,7 +184,7 @@ def verdicts(arms: Sequence[Arm], tuning: Tuning) -> list[Difference]:
 def preview_compare(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
     """The first runs and compilations of `compare`, with nothing trained or written."""
     plan = read_design(study, design)
-    arms = candidates(plan)
+    arms = arms_of(study, out, plan)
     jobs = first_jobs(plan, arms, job_maker(study, out, plan, arms))
     later = len(arms) * len(plan.seed_list(SEEDS)) if jobs[0].phase == "tune" else 0
     return preview(locate(study, out, arms, create=False), jobs)._replace(later=later)
@@ -192,7 +192,7 @@ def preview_compare(study: Source = None, out: str | Path | None = None, **desig
 
 def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
     design = read_design(study, more)
-    arms, seeds = candidates(design), design.seed_list(SEEDS)
+    arms, seeds = arms_of(study, out, design), design.seed_list(SEEDS)
     jobs = first_jobs(design, arms, maker := job_maker(study, out, design, arms))
     unit, directory = unit_of(jobs), StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():

@@ -1,5 +1,6 @@
 """A study as its user writes it, and the arms and points that it stands for."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -13,12 +14,14 @@ from msgspec import Meta, Struct
 from jaxgpt.config import (
     KEYS,
     OPTIONS,
+    PATH_KEYS,
     Config,
     Settings,
     anchor_paths,
     flatten,
     override,
     read_toml,
+    whole,
 )
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError, unknown
@@ -124,7 +127,7 @@ def anchored(table: Settings, folder: Path) -> dict[str, Any]:
     def values(key: str, value: Any) -> Any:
         if isinstance(value := plain(value), list):
             return [values(key, item) for item in value]
-        return anchor_paths({key: value}, folder)[key]
+        return whole(key, anchor_paths({key: value}, folder)[key])
 
     def settings(name: str, table: Any) -> dict[str, Any]:
         if not isinstance(table, Mapping | Config):
@@ -148,14 +151,15 @@ def anchored(table: Settings, folder: Path) -> dict[str, Any]:
     return result
 
 
-def candidates(design: Design) -> list[Candidate]:
+def candidates(design: Design, format_1: bool = False) -> list[Candidate]:
     """Each arm with its points: the grid × the random draws × the listed points."""
-    shared = configure(None, design.set, preset=design.preset) if design.preset is None else None
+    configured = functools.partial(configure, None, format_1=format_1)
+    shared = configured(design.set, preset=design.preset) if design.preset is None else None
     found = []
     for name, arm in (design.arms or {"default": {}}).items():
         own = {key: value for key, value in arm.items() if key not in ARM_KEYS}
         if shared is None or "preset" in arm:
-            config = configure(None, design.set | own, preset=arm.get("preset", design.preset))
+            config = configured(design.set | own, preset=arm.get("preset", design.preset))
         else:
             config = override(shared, own)
         # An arm's own range for a key replaces the study's.
@@ -243,7 +247,7 @@ def is_integer(key: str) -> bool:
     if key.startswith(OPTIONS):
         parts = (part for table in TABLES.values() for part in table.values())
         return not any(isinstance(p.options.get(key.removeprefix(OPTIONS)), float) for p in parts)
-    return msgspec.json.schema(KEYS[key]).get("type") != "number"
+    return key not in PATH_KEYS and msgspec.json.schema(KEYS[key]).get("type") != "number"
 
 
 def tidy_number(key: str, value: float) -> float:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from jaxgpt.config import OPTIONS, Config, flatten, override
+from jaxgpt.data.batches import Shape
 from jaxgpt.data.dataset import Dataset, Split
 from jaxgpt.data.load import data_settings, load_dataset
 from jaxgpt.errors import UserError
@@ -81,6 +82,8 @@ class JobMaker:
             config = override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
             structure, name = names_of(config, dataset.digest)
             if structure not in self.structures:
+                for split in (dataset.valid, dataset.test):  # Their examples must fit too.
+                    Shape.of(split, config.model.context)
                 computed = resolved(config)
                 self.structures[structure] = count_parameters(computed.model), computed
             for seed in seeds:
@@ -96,7 +99,7 @@ class JobMaker:
             given, now = {*self.design.set, *arm.own, *point}, flatten(config)
             for key, value in format_1_settings(config).items():
                 if key not in given and now[key] != value:
-                    self.note(f"This study keeps the {key} that it began with: {value}.")
+                    self.note(f"This study keeps the {key} that it began with: {value!r}.")
                     config = override(config, {key: value})
         # An option that the study sets for all arms is for those whose parts declare it.
         declared = declared_options(config)

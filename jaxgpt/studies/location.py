@@ -4,6 +4,7 @@ The studies in one directory share its runs and its looks. The first keeps its r
 and each later one in a folder below. sources.json says whose are where.
 """
 
+import contextlib
 import itertools
 import os
 import re
@@ -17,9 +18,11 @@ from msgspec.structs import replace
 
 from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
+from jaxgpt.errors import UserError
 from jaxgpt.storage.files import fresh_directory, read_json, write_json
 from jaxgpt.studies import legacy
-from jaxgpt.studies.design import Candidate, Design
+from jaxgpt.studies.design import Candidate, Design, candidates
+from jaxgpt.studies.directory import is_of_format_1
 from jaxgpt.studies.results import RESULTS, SOURCES, study_directory
 
 STUDIES = Path("studies")
@@ -88,6 +91,18 @@ def locate(
             return path
     taken = {path.name for path, sources in found.items() if sources.folders or sources.legacy}
     return STUDIES / next(name for name in numbered(stem) if name not in taken)
+
+
+def arms_of(study: Source, out: str | Path | None, design: Design) -> list[Candidate]:
+    """A study that format 1 began chose its preset by reading the data as plain text."""
+    stem = Path(study).stem if isinstance(study, str | Path) else None
+    near = [path for path in STUDIES.glob("*") if stem and path.name.startswith(stem)]
+    if any(map(is_of_format_1, [study_directory(Path(out))] if out else near)):
+        with contextlib.suppress(UserError):  # Then it is not that study.
+            arms = candidates(design, format_1=True)
+            if is_of_format_1(locate(study, out, arms, create=False)):
+                return arms
+    return candidates(design)
 
 
 def claim(directory: Path, study: Source, command: Command, design: Design) -> Path:

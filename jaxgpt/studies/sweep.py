@@ -9,10 +9,10 @@ from jaxgpt.accel.memory import check_fits
 from jaxgpt.config import Settings, flatten
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import PLACEMENT
-from jaxgpt.studies.design import Candidate, Design, candidates, check_count, read_design
+from jaxgpt.studies.design import Candidate, Design, check_count, read_design
 from jaxgpt.studies.directory import StudyDirectory, is_of_format_1
 from jaxgpt.studies.jobs import Job, JobMaker, check_options, text_digest
-from jaxgpt.studies.location import Source, claim, locate
+from jaxgpt.studies.location import Source, arms_of, claim, locate
 from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.plan import run_bytes
 from jaxgpt.studies.results import Phase, Result, Study, Values
@@ -102,14 +102,14 @@ def common_notes(results: Sequence[Result], directory: Path, folder: Path) -> li
 def preview_sweep(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
     """The runs and compilations of `sweep`, with nothing trained or written."""
     plan = read_design(study, design)
-    arms = candidates(plan)
+    arms = arms_of(study, out, plan)
     jobs = all_jobs(job_maker(study, out, plan, arms), "sweep", arms, plan.seed_list(1))
     return preview(locate(study, out, arms, create=False), jobs)
 
 
 def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
     design = read_design(study, more)
-    arms = candidates(design)
+    arms = arms_of(study, out, design)
     jobs = all_jobs(job_maker(study, out, design, arms), "sweep", arms, design.seed_list(1))
     directory = StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():

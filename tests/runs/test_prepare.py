@@ -53,7 +53,7 @@ def opened(folder):
 def text_of(folder):
     data = opened(folder)
     ids = np.concatenate([data.train.tokens, data.test.tokens, data.valid.tokens])
-    return data.tokenizer.decode(ids)
+    return data.tokenizer.decode(ids).replace(reading.END, "\n")
 
 
 @pytest.fixture(autouse=True)
@@ -158,7 +158,8 @@ def records(name, texts):
 
 def split_texts(folder):
     data = opened(folder)
-    return [data.tokenizer.decode(getattr(data, name).tokens) for name in SPLITS]
+    texts = (data.tokenizer.decode(getattr(data, name).tokens) for name in SPLITS)
+    return [text.replace(reading.END, "\n") for text in texts]
 
 
 @pytest.mark.parametrize("held_out", [1500, 10**6])
@@ -222,17 +223,17 @@ def test_a_folder_of_format_1_opens_and_its_command_repeats_and_repairs_it(cli):
 
 
 BAD = {
-    "a.jsonl": (JSONL + '{"text": "cut', r"line 41 of a\.jsonl is not JSON"),
-    "b.jsonl": ('{"body": "x"}', "no field 'text' .it has 'body'.*--field"),
+    "a.jsonl": (JSONL + '{"text": "cut', r"line 41 of .*a\.jsonl is not JSON"),
+    "b.jsonl": ('{"body": "x", "id": 1}', "no field 'text' .it has 'body'.*--data.field"),
     "c.jsonl": ('{"text": 7}', "not text"),
-    "d.json": ('[\n {"text": "x"}\n]', "starts a list"),
+    "d.json": ('[\n {"text": "x"},\n]', "line 3 .* not JSON"),
     "e.jsonl": ('{"text": "x\\ud83d"}', "line 1 .* half of a character"),
     "f.jsonl": ('{"text": ""}', "no text"),
     "g.txt": ("café au lait".encode("cp1252"), r"--data\.encoding"),
     "h.txt": (b"ab\0cd", "binary"),
-    "i.txt.gz": (gzip.compress(TEXT.encode())[:-20], r"cannot read i\.txt\.gz"),
+    "i.txt.gz": (gzip.compress(TEXT.encode())[:-20], r"cannot read .*i\.txt\.gz"),
     "j.parquet": (b"not parquet", "as Parquet"),
-    "k.parquet": (parquet({"body": ["x"]}), "--field"),
+    "k.parquet": (parquet({"body": ["x"], "id": [1]}), "--data.field"),
     "l.parquet": (parquet({"text": [1]}), "not text"),
     "m.txt": ("x", "needs 2"),
 }

@@ -31,7 +31,7 @@ def place(prompts: Arrays) -> Arrays:
 
 def is_held_out(places: Arrays, data: Data) -> tuple[Arrays, Arrays]:
     """For validation, and for the test."""
-    return places < np.float32(data.valid), places >= np.float32(1 - data.test)
+    return places < np.float32(data.valid_share), places >= np.float32(1 - data.test_share)
 
 
 @dataclasses.dataclass(frozen=True)
