@@ -12,23 +12,17 @@ from jaxgpt.accel import hosts
 from jaxgpt.accel.placement import Capacity
 from jaxgpt.engine.replay import Rehearsals
 from jaxgpt.runs.directory import environment, read_manifest, upgrade
-from jaxgpt.storage.files import STAMP, is_marker, own, write_json, write_whole
-from jaxgpt.storage.migrations import began_in_format_1
+from jaxgpt.storage.files import STAMP, own, write_json, write_whole
 from jaxgpt.storage.signals import Interrupted, deferred_signals
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.jobs import Job
+from jaxgpt.studies.location import MARKER
 from jaxgpt.studies.plan import Cohort, extend_plan, read_plan
 from jaxgpt.studies.results import Result
 from jaxgpt.studies.summary import result_of
 from jaxgpt.studies.workers import train_cohorts
 
 log = logging.getLogger("jaxgpt")
-
-MARKER = "study.json"
-
-
-def is_of_format_1(path: Path) -> bool:
-    return is_marker(path / MARKER) and began_in_format_1(read_manifest(path / MARKER, "study"))
 
 
 class StudyDirectory:

@@ -19,14 +19,16 @@ from msgspec.structs import replace
 from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
-from jaxgpt.storage.files import fresh_directory, read_json, write_json
+from jaxgpt.runs.directory import read_manifest
+from jaxgpt.storage.files import fresh_directory, is_marker, read_json, write_json
+from jaxgpt.storage.migrations import began_in_format_1
 from jaxgpt.studies import legacy
 from jaxgpt.studies.design import Candidate, Design, candidates
-from jaxgpt.studies.directory import is_of_format_1
 from jaxgpt.studies.results import RESULTS, SOURCES, study_directory
 
 STUDIES = Path("studies")
 TOP = "."
+MARKER = "study.json"
 
 Source = str | Path | Settings | None
 Command = Literal["sweep", "compare"]
@@ -49,6 +51,10 @@ class Sources(Struct):
     folders: dict[str, Owner] = {}
     legacy: bool = False
     """Whether the directory has runs from before their sources were recorded."""
+
+
+def is_of_format_1(path: Path) -> bool:
+    return is_marker(path / MARKER) and began_in_format_1(read_manifest(path / MARKER, "study"))
 
 
 def read_sources(directory: Path) -> Sources:

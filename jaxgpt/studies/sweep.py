@@ -10,9 +10,9 @@ from jaxgpt.config import Settings, flatten
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import PLACEMENT
 from jaxgpt.studies.design import Candidate, Design, check_count, read_design
-from jaxgpt.studies.directory import StudyDirectory, is_of_format_1
+from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.jobs import Job, JobMaker, check_options, text_digest
-from jaxgpt.studies.location import Source, arms_of, claim, locate
+from jaxgpt.studies.location import Source, arms_of, claim, is_of_format_1, locate
 from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.plan import run_bytes
 from jaxgpt.studies.results import Phase, Result, Study, Values
