@@ -90,15 +90,24 @@ def too_long(what: str) -> UserError:
     )
 
 
+def width(line: str, delimiter: str) -> int:
+    return len(next(csv.reader([line], delimiter=delimiter), []))
+
+
+def is_title(cell: str, below: list[str]) -> bool:
+    """Taken for a header, a title would leave the true one among the data, in silence."""
+    rows = [line for line in below if line.strip()] or [""]
+    wider = any(all(width(row, delimiter) > 1 for row in rows) for delimiter in ",;\t")
+    set_apart = " " in cell and not all(map(str.strip, below[:3]))
+    return wider or set_apart or not cell[0].isalnum()
+
+
 def csv_rows(path: Path, encoding: str, fields: Fields) -> Iterator[Row]:
     """The first line with text is the header, and has the delimiter."""
     source = lines(path, encoding)
     start = list(itertools.islice(source, 100))
-    header, *below = [line for line in start if line.strip(' \t\r\n,;"')] or [""]
+    header = next((line for line in start if line.strip(' \t\r\n,;"')), "")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-
-    def width(line: str, delimiter: str) -> int:
-        return len(next(csv.reader([line], delimiter=delimiter), []))
 
     choices = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
     delimiter = max(choices, key=lambda own: width(header, own))
@@ -119,8 +128,11 @@ def csv_rows(path: Path, encoding: str, fields: Fields) -> Iterator[Row]:
                 names = cells
                 columns = list(map(names.index, fields.among(names, place, title)))
                 unnamed = len(names) == 1 and names[0].lower() not in ("text", fields.text.lower())
-                if unnamed and any(min(width(x, d) for x in below or [""]) > 1 for d in choices):
-                    raise UserError(f"{place} has one cell, and the rows below have more{title}")
+                if unnamed and is_title(names[0].strip(), start[reader.line_num :]):
+                    raise UserError(
+                        f"{place} looks like a title; remove it, or if it names the one column, "
+                        f"give --data.field {names[0]!r:.60}"
+                    )
             elif len(cells) < len(names) or "".join(cells[len(names) :]).strip():
                 raise UserError(
                     f"{place} has {len(cells)} cells and the header has {len(names)}; quote text "
@@ -141,13 +153,13 @@ def parsed(text: str, path: Path, first_line: int) -> object:
         place = line_of(first_line + getattr(error, "lineno", 1) - 1, path)
         raise UserError(
             f"{place} is not JSON ({getattr(error, 'msg', error)}); write one whole object per "
-            "line, or one array in a .json file"
+            "line, or one array"
         ) from None
 
 
-def json_values(path: Path, encoding: str, array: bool) -> Iterator[tuple[str, object]]:
-    """Many files that end in .json hold JSON Lines, so only a first [ begins an `array`."""
-    source = lines(path, encoding)
+def json_values(path: Path, encoding: str) -> Iterator[tuple[str, object]]:
+    """Either ending is used for arrays and for JSON Lines, so a first [ tells them apart."""
+    source, array = lines(path, encoding), True
     for number, line in enumerate(source, 1):
         if array and line.lstrip().startswith("["):
             parts, size = [line], len(line)
@@ -171,8 +183,7 @@ def json_rows(values: Iterable[tuple[str, object]], fields: Fields) -> Iterator[
             continue
         if not isinstance(value, dict):
             raise UserError(
-                f"{place} is not a JSON object or string; write one per line, or one array of "
-                "them in a .json file"
+                f"{place} is not a JSON object or string; write one per line, or one array of them"
             )
         if not keys or not all(key in value for key in keys):
             # The first record chooses for all of them.
@@ -204,7 +215,7 @@ def read_records(
     elif format == "csv":
         rows = csv_rows(path, encoding, fields)
     else:
-        rows = json_rows(json_values(path, encoding, array=format == "json"), fields)
+        rows = json_rows(json_values(path, encoding), fields)
     blank, first = 0, ""
     for place, values in rows:
         texts = [as_text(value, place, bool(fields.answer)) for value in values]
