@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import pickletools
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,8 +66,10 @@ class Stored(NamedTuple):
 
 def is_corpus(path: object) -> bool:
     """Whether it is a folder of tokens, and not one of text."""
-    names = (MANIFEST, "train.bin", "val.bin")
-    return isinstance(path, str) and bool(path) and any(Path(path, n).exists() for n in names)
+    if not isinstance(path, str) or not path:
+        return False
+    # Unlike Path.exists, this never raises. The reader says what is wrong with a path.
+    return any(map(os.path.exists, (Path(path, n) for n in (MANIFEST, "train.bin", "val.bin"))))
 
 
 def read_manifest(folder: Path) -> Manifest | None:

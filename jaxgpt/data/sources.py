@@ -52,8 +52,12 @@ def list_files(sources: Sequence[str]) -> list[Path]:
     files = []
     for source in sources:
         path = download(source) if is_url(source) else Path(source)
-        if not source or not path.exists():
-            raise UserError(f"cannot read {source or repr('')}: no such file; check the path")
+        if not source:
+            raise UserError("a file name is empty; name a file or a folder")
+        try:
+            path.stat()
+        except OSError as error:
+            raise UserError(f"cannot read {source}: {error.strerror}; check the path") from None
         found = sorted(walk(path), key=lambda file: file.parts) if path.is_dir() else [path]
         if not found:
             raise UserError(

@@ -57,8 +57,8 @@ def prepare(
     `split`, a folder that already exists keeps its own.
     """
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    if "" in paths:
-        raise UserError("a source's name is empty; name a file or a folder")
+    if "" in paths:  # Alone, it would stand for the bundled names.
+        raise UserError("a file name is empty; name a file or a folder")
     given = {**settings, "path": paths, "tokenizer": tokenizer}
     changes = anchor_paths({"data": given}, Path.cwd())
     data = override(Config(), {"data.mode": "stream"} | changes).data

@@ -19,7 +19,7 @@ MISTAKES = {
     "train ~missing.txt": "~missing.txt: No such file",
     "train empty.txt": "empty.txt is empty",
     "train latin.txt": "--data.encoding",
-    "train a.txt b.txt": "b.txt",
+    "train latin.txt b.txt": "b.txt: No such file",
     "train --preset microgtp": "did you mean 'microgpt'",
     "train --model.widht 8": "did you mean --model.width?",
     "train --lr 0.1": "did you mean --optim.lr?",
