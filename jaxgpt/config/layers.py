@@ -97,7 +97,11 @@ def preset(name: str = "microgpt", settings: Settings | None = None, **more: Any
     """A named config, with any changes: `preset("makemore", {"optim.lr": 1e-3}, seed=1)`."""
     if name not in PRESETS:
         raise unknown("preset", name, PRESETS)
-    return override(override(Config(), read_toml(PRESETS[name])), settings, **more)
+    base, changes = flatten(read_toml(PRESETS[name])), flatten(settings or {}) | flatten(more)
+    task = base.get("data.task")
+    if changes.get("data.path") or changes.get("data.task", task) != task:  # Other data.
+        base = {k: v for k, v in base.items() if not k.startswith(("data.task", OPTIONS))}
+    return override(override(Config(), base), changes)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
