@@ -2,12 +2,14 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jaxgpt
 from jaxgpt.cli.flags import add_run, add_settings, given_settings
 from jaxgpt.cli.hosts import add_host_flags
 from jaxgpt.cli.output import Output, listing, number
+from jaxgpt.cli.studies import table
 from jaxgpt.config import KEYS, PRESETS, Config, override
 from jaxgpt.errors import UserError
 
@@ -55,6 +57,7 @@ def train(args: Namespace) -> Output:
         "parameters": run.parameters,
         "train_loss": run.train_loss,
         "valid_loss": run.valid_loss,
+        **run.measured,
         "best_step": progress.best_step,
         "diverged_at": progress.diverged_at,
         "tokens": progress.tokens,
@@ -71,8 +74,12 @@ def train(args: Namespace) -> Output:
         "parameters": f"{run.parameters:,}",
         "train loss": number(run.train_loss),
         "valid loss": number(run.valid_loss) + kept,
-        "tokens/s": number(run.tokens_per_second, ",.0f"),
     }
+    for name, value in run.measured.items():
+        missed = name == "target_step" and value is None
+        form = "," if name == "target_step" else ".4f"
+        summary[name.replace("_", " ")] = "not reached" if missed else number(value, form)
+    summary["tokens/s"] = number(run.tokens_per_second, ",.0f")
     if progress.utilisation:
         summary["utilisation"] = f"{progress.utilisation:.0%}"
     text = "\n\n".join(filter(None, [show(samples, run.config), tally(samples), listing(summary)]))
@@ -88,21 +95,40 @@ def train(args: Namespace) -> Output:
 
 def sample_flags(parser: ArgumentParser) -> None:
     add_run(parser)
-    add_settings(parser, [key for key in KEYS if key.startswith("sample.")], short=True)
+    keys = [key for key in KEYS if key.startswith("sample.") and key != "sample.prompt"]
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="to continue; repeatable")
+    parser.add_argument("--prompts", metavar="FILE", help="a prompt on each line")
+    add_settings(parser, keys, short=True)
     parser.add_argument("--seed", type=int, metavar="N", help="of the draws; else the run's seed")
 
 
 def sample(args: Namespace) -> Output:
     """Generate text from a run"""
     run = jaxgpt.load(args.run, args.step)
-    settings = {key: value for key, value in given_settings(args).items() if key != "seed"}
-    samples = run.sample(
-        seed=args.seed, **{key.partition(".")[2]: settings[key] for key in settings}
-    )
+    given = given_settings(args).items()
+    settings = {key.partition(".")[2]: value for key, value in given if key != "seed"}
+    prompts = args.prompt or []
+    for prompt in prompts:
+        override(run.config, {"sample.prompt": prompt})  # It refuses what is not text.
+    if args.prompts is not None:
+        settings["prompts"] = prompts + read_prompts(args.prompts)
+    elif prompts:
+        settings |= {"prompts": prompts} if len(prompts) > 1 else {"prompt": prompts[0]}
+    samples = run.sample(seed=args.seed, **settings)
     if not args.json and (note := tally(samples)):
         log.info(note)
-    text = "" if args.json else show(samples, override(run.config, settings))
+    text = "" if args.json else show(samples, run.config)
     return Output({"samples": samples, **jaxgpt.novelty(samples)}, text)
+
+
+def read_prompts(file: str) -> list[str]:
+    try:
+        lines = Path(file).read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {file} ({error}); name a text file in UTF-8") from None
+    if not (prompts := [line for line in lines if line.strip()]):
+        raise UserError(f"{file} has no prompts; put one on each line")
+    return prompts
 
 
 def tally(samples: list["Continuation"]) -> str:
@@ -111,8 +137,17 @@ def tally(samples: list["Continuation"]) -> str:
 
 
 def show(samples: list["Continuation"], config: Config) -> str:
+    from jaxgpt.runs.answers import Answer
+
     separator = "\n" if config.data.mode == "lines" else "\n\n---\n"
-    return separator.join(config.sample.prompt + sample.text for sample in samples)
+
+    def line(sample: "Continuation") -> str:
+        text = sample.prompt + sample.text
+        if isinstance(sample, Answer) and not sample.right:
+            text += f"  (expected {sample.expected.strip()})"
+        return text
+
+    return separator.join(map(line, samples))
 
 
 def eval_flags(parser: ArgumentParser) -> None:
@@ -121,13 +156,20 @@ def eval_flags(parser: ArgumentParser) -> None:
     source.add_argument("file", nargs="?", help="a text file or URL to score")
     source.add_argument("--split", choices=["train", "valid", "test"], help="else valid")
     parser.add_argument("--data.encoding", dest="encoding", metavar="TEXT", help="of the file")
+    parser.add_argument("--wrong", type=int, default=0, metavar="N", help="wrong answers to list")
+    parser.epilog = "With --options.NAME VALUE, a task makes its examples under other settings."
+    parser.set_defaults(takes_options=True)
 
 
 def evaluate(args: Namespace) -> Output:
-    """Measure a run's loss on a split or a file"""
+    """Measure a run's loss and accuracy on a split or a file"""
     split = args.split or "valid"
     result = jaxgpt.load(args.run, args.step).evaluate(
-        args.file, split=split, encoding=args.encoding
+        args.file,
+        split=split,
+        encoding=args.encoding,
+        options=given_settings(args),
+        wrong=args.wrong,
     )
     if not result.tokens:
         log.warning(
@@ -137,8 +179,15 @@ def evaluate(args: Namespace) -> Output:
         "loss": number(result.loss),
         "bits per byte": number(result.bits_per_byte),
         "tokens": f"{result.tokens:,}",
+        "accuracy": number(result.accuracy),
     }
-    return Output(result._asdict(), listing(rows))
+    fields = result._asdict() | {"accuracy": result.accuracy}
+    if result.exact_match is not None:
+        fields["exact_match"], rows["exact match"] = result.exact_match, number(result.exact_match)
+    if args.wrong:
+        fields["wrong"] = [one._asdict() for one in result.wrong]
+    wrong = [table(["prompt", "expected", "given"], result.wrong)] if result.wrong else []
+    return Output(fields, "\n\n".join([*wrong, listing(rows)]))
 
 
 COMMANDS = {

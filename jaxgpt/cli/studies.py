@@ -10,7 +10,8 @@ import msgspec
 import jaxgpt
 from jaxgpt.cli.hosts import add_host_flags
 from jaxgpt.cli.output import Output, number
-from jaxgpt.reports.labels import columns, padded, setting
+from jaxgpt.reports.labels import columns as width_of
+from jaxgpt.reports.labels import padded, setting
 
 if TYPE_CHECKING:
     from jaxgpt.studies.results import Arm, Study
@@ -24,7 +25,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
         [setting(cell).replace("\n", " ") if cell != "" else "" for cell in row]
         for row in (header, *rows)
     ]
-    widths = [max(map(columns, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(padded, row, widths)).rstrip() for row in cells)
 
 
@@ -54,19 +55,36 @@ def finished(study: "Study", fields: dict[str, object], *tables: str) -> Output:
     fields |= {"study": study.path, "report": report, "runs": study.runs, "trained": study.trained}
     ending = f"{study.runs} runs, {study.trained} trained now. Report: {report}"
     text = "\n\n".join([*tables, "\n".join([*study.notes, ending])])
+    fields |= {"metric": study.metric, "target": study.target}
     return Output(fields | {"unit": study.unit, "notes": study.notes}, text)
+
+
+def heading(study: "Study", split: str) -> str:
+    return f"{split} ({study.unit})" if study.goal.is_loss else study.goal.name(split)
 
 
 def sweep(args: Namespace) -> Output:
     """Train every arm × grid point × seed"""
     if args.dry_run:
         return previewed(jaxgpt.preview_sweep(args.study, args.out))
+    from jaxgpt.reports import columns
+
     study = jaxgpt.sweep(args.study, args.out)
+    goal = study.goal
     rows = [
-        [p.arm, *p.point.values(), number(p.valid_loss), number(p.spread), p.seeds, p.diverged]
-        for p in study.points[:SHOWN_POINTS]
+        [
+            p.arm,
+            *p.point.values(),
+            columns.point_score(goal, p, number) if goal.target else number(goal.mean(p)),
+            number(goal.spread(p), goal.form),
+            *columns.further_point_cells(study, p, number),
+            p.seeds,
+            p.diverged,
+        ]
+        for p in study.listed[:SHOWN_POINTS]
     ]
-    text = table(["arm", *study.varied, f"valid ({study.unit})", "sd", "seeds", "diverged"], rows)
+    scores = [heading(study, "valid"), "sd", *columns.further_point_header(study)]
+    text = table(["arm", *study.varied, *scores, "seeds", "diverged"], rows)
     if len(study.points) > SHOWN_POINTS:
         text += f"\n... and {len(study.points) - SHOWN_POINTS} more points"
     best = study.best and msgspec.structs.asdict(study.best) | study.best.point
@@ -78,20 +96,34 @@ def compare(args: Namespace) -> Output:
     """Tune each arm, then test it against the first on fresh seeds"""
     if args.dry_run:
         return previewed(jaxgpt.preview_compare(args.study, args.out))
+    from jaxgpt.reports import columns
+
     study = jaxgpt.compare(args.study, args.out)
     found = study.comparison
     assert found
-    baseline, *others = found.arms
+    goal, (baseline, *others) = study.goal, found.arms
+    signed = f"+{goal.form}"
 
     def settings(arm: "Arm") -> str:
         return " ".join(f"{key}={setting(value)}" for key, value in study.distinctive(arm).items())
 
     arms = table(
-        ["arm", f"test ({study.unit})", "parameters", "tokens", "seconds", "settings"],
+        [
+            "arm",
+            heading(study, "test"),
+            *columns.further_arm_header(study),
+            "parameters",
+            "tokens",
+            "seconds",
+            "settings",
+        ],
         [
             [
                 a.name,
-                "diverged" if a.mean is None else number(a.mean),
+                f"{a.values.count(None)} {goal.failure}"
+                if goal.target and a.mean is None
+                else columns.seed_score(goal, a.mean, number),
+                *columns.further_arm_cells(study, a, number),
                 f"{a.parameters:,}",
                 f"{a.tokens:,}",
                 f"{a.seconds:.3g}",
@@ -105,7 +137,7 @@ def compare(args: Namespace) -> Output:
         [
             [
                 seed,
-                *("diverged" if a.values[i] is None else number(a.values[i]) for a in found.arms),
+                *(columns.seed_score(goal, a.values[i], number) for a in found.arms),
             ]
             for i, seed in enumerate(found.seeds)
         ],
@@ -115,8 +147,8 @@ def compare(args: Namespace) -> Output:
         [
             [
                 d.name,
-                number(d.difference, "+.4f"),
-                number(None) if d.low is None else f"{d.low:+.4f} to {d.high:+.4f}",
+                number(d.difference, signed),
+                number(None) if d.low is None else f"{d.low:{signed}} to {d.high:{signed}}",
                 number(d.p, ".2g"),
                 f"{d.verdict}: {d.reason}",
             ]

@@ -18,7 +18,8 @@ from jaxgpt.reports.canvas import (
     picture,
 )
 from jaxgpt.reports.labels import columns, number, shorten
-from jaxgpt.reports.scales import ceiling
+from jaxgpt.reports.scales import highest_shown
+from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.results import Comparison, Point
 
 SIGNALS = {"better": COLOURS[0], "worse": COLOURS[1], "diverged": COLOURS[1]}
@@ -53,7 +54,7 @@ def draw_rows(rows: list[Row], summary: str) -> Axes:
     return axes
 
 
-def draw_differences(comparison: Comparison, unit: str) -> list[Picture]:
+def draw_differences(comparison: Comparison, goal: Goal) -> list[Picture]:
     baseline, rows = comparison.arms[0], []
     values = {arm.name: arm.values for arm in comparison.arms}
     for row in comparison.differences:
@@ -67,28 +68,31 @@ def draw_differences(comparison: Comparison, unit: str) -> list[Picture]:
     axes.axvline(0, color=INK, linewidth=0.8, zorder=1.9)
     reach = max(map(abs, axes.get_xlim()))
     axes.set_xlim(-reach, reach)
-    name_axes(axes, f"test loss minus that of {shorten(baseline.name, 26)} ({unit})")
-    caption = f"Differences from {baseline.name}, paired by seed; left of zero is better."
+    unit = f" ({goal.unit})" * goal.is_loss
+    name_axes(axes, f"{goal.name('test')} minus that of {shorten(baseline.name, 26)}{unit}")
+    side = "right" if goal.is_share else "left"
+    caption = f"Differences from {baseline.name}, paired by seed; {side} of zero is better."
     if any(None in arm.values for arm in comparison.arms):
-        caption += " Seeds on which a run diverged are not drawn."
+        fate = "missed the target" if goal.target else "diverged"
+        caption += f" Seeds on which a run {fate} are not drawn."
     if len(rows) > 1:
         caption += " Intervals are for one arm at a time; verdicts allow for the number of arms."
     return [picture("differences", caption, axes)]
 
 
-def draw_arms(points: list[Point], scores: list[list[float | None]], unit: str) -> Picture:
-    """A sweep's arms at their best points, with the score of each seed. At least one has a loss."""
-    high = ceiling([point.valid_loss for point in points if point.valid_loss is not None])
+def draw_arms(points: list[Point], scores: list[list[float | None]], goal: Goal) -> Picture:
+    """A sweep's arms at their best points, with the score of each seed. At least one has a mean."""
+    high = highest_shown([mean for mean in map(goal.mean, points) if mean is not None], goal)
     rows = []
     for point, seeds in zip(points, scores, strict=True):
-        mean, spread = point.valid_loss, point.spread
+        mean, spread = goal.mean(point), goal.spread(point)
         if mean is None or mean > high:
-            remark = "diverged" if point.diverged else number(mean)
+            remark = goal.failure if mean is None else number(mean)
             rows.append(Row(point.arm, [], None, (None, None), remark))
         else:
             interval = (mean - spread, mean + spread) if spread else (None, None)
-            rows.append(Row(point.arm, seeds, mean, interval, number(mean)))
+            rows.append(Row(point.arm, seeds, mean, interval, number(mean, goal.form)))
     axes = draw_rows(rows, "mean and standard deviation")
-    name_axes(axes, f"validation loss ({unit})")
+    name_axes(axes, goal.label("validation"))
     caption = "Each arm at its best point. For a verdict on fresh seeds, use jaxgpt compare."
     return picture("arms", caption, axes)

@@ -1,6 +1,7 @@
 """Learning curves, with bands over seeds."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +24,23 @@ class Series(NamedTuple):
     label: str
     curves: list[Curves]
     diverged: int
+    reached: Sequence[bool] = ()
+    """For each run, whether it ended at its target."""
+
+    def lines(self, metric: str) -> list[Line]:
+        """A run that reached its target keeps its last value while the others go on."""
+        lines = [curves.line(metric) for curves in self.curves]
+        last = max((steps[np.isfinite(y)].max(initial=0) for steps, y in lines), default=0)
+        for index in np.flatnonzero(self.reached).tolist():
+            steps, values = lines[index]
+            if len(steps) and steps[-1] < last:
+                later = max((own for own, _ in lines), key=lambda own: own.max(initial=0))
+                steps = np.append(steps, later[later > steps[-1]])
+                lines[index] = steps, np.pad(values, (0, len(steps) - len(values)), "edge")
+        return lines
 
     def band(self, metric: str, block: float = 1) -> "Band":
-        return band([curves.line(metric) for curves in self.curves], block)
+        return band(self.lines(metric), block)
 
     @property
     def entry(self) -> str:
@@ -43,14 +58,18 @@ class Band(NamedTuple):
     upper: NDArray
 
 
-def band(lines: list[Line], block: float = 1) -> Band:
-    """Over the steps that every seed reached, so that no seed is quietly left out."""
-    if not all(len(steps) for steps, _ in lines):
-        return Band(*np.empty((4, 0)))
-    steps = max((steps for steps, _ in lines), key=lambda steps: steps[-1])
+def aligned(lines: list[Line]) -> tuple[NDArray, NDArray]:
+    """The steps that every seed reached, so that none is quietly left out, and [seeds, steps]."""
+    steps = max((steps for steps, _ in lines), key=lambda steps: (steps[-1], len(steps)))
     values = np.array([np.interp(steps, *line, right=np.nan) for line in lines])
     whole = np.isfinite(values).all(0)
-    steps, values = steps[whole], values[:, whole]
+    return steps[whole], values[:, whole]
+
+
+def band(lines: list[Line], block: float = 1) -> Band:
+    if not all(len(steps) for steps, _ in lines):
+        return Band(*np.empty((4, 0)))
+    steps, values = aligned(lines)
     points = min(POINTS, math.ceil(steps.max(initial=0) / block))
     quartiles = np.quantile(block_means(values, points), [0.25, 0.5, 0.75], axis=0)
     return Band(block_means(steps, points), *quartiles)
@@ -91,8 +110,7 @@ def draw_curves(series: list[Series], caption: str) -> list[Picture]:
     for axes, (name, bands) in zip(all_axes, panels.items(), strict=True):
         draw_panel(axes, series, bands, last, *limits(bands))
         name_axes(axes, "step", f"{name} loss (nats per token)")
-    if any(len(own.curves) > 1 for own in series):
-        caption += " Lines are medians over seeds, and bands span their quartiles."
+    caption += about_seeds(series)
     if block > 1:
         caption += f" Training loss is averaged over blocks of about {math.ceil(block):,} steps."
     if any("extra_loss" in own.curves[0].metrics for own in series):
@@ -100,6 +118,14 @@ def draw_curves(series: list[Series], caption: str) -> list[Picture]:
     if any(own.diverged for own in series):
         caption += " A line ends, with a cross, where its first run diverged."
     return [picture("curves", caption.strip() or "Loss by step.", all_axes[0])]
+
+
+def about_seeds(series: list[Series]) -> str:
+    pooled = [own for own in series if len(own.curves) > 1]
+    text = " Lines are medians over seeds, and bands span their quartiles." * bool(pooled)
+    if any(any(own.reached) for own in pooled):
+        text += " A run that reached its target keeps its last value while other seeds go on."
+    return text
 
 
 def legend(series: list[Series], bands: list[Band], top: float) -> Legend:

@@ -10,12 +10,14 @@ from jaxgpt.errors import require
 from jaxgpt.reports.labels import settings
 from jaxgpt.reports.records import Record
 from jaxgpt.storage.files import PARTIAL, writing
+from jaxgpt.studies.goal import SHARES
 from jaxgpt.studies.results import Curves, Study
 
 # One name, so that a second report replaces the first and does not draw each curve twice.
 FILE = "events.out.tfevents.0.jaxgpt"
-# So that TensorBoard puts the two losses side by side.
-TAGS = {"loss": "loss/train", "valid_loss": "loss/valid"}
+# So that TensorBoard puts training and validation side by side.
+TAGS = {name: f"{name}/train" for name in ("loss", *SHARES)}
+TAGS |= {f"valid_{name}": f"{name}/valid" for name in TAGS}
 
 
 def logs(source: Study | list[Record]) -> Iterator[tuple[list[str], Curves]]:

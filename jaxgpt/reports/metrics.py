@@ -11,6 +11,7 @@ from jaxgpt.reports.curves import LOSSES, Band, Series, draw_panel, extent, lege
 from jaxgpt.reports.labels import NOTHING, number, setting, shorten
 from jaxgpt.reports.page import Section, Table
 from jaxgpt.reports.scales import round_values
+from jaxgpt.reports.shares import paired_shares
 from jaxgpt.studies.results import is_validation
 
 # Every run has these. They are drawn last, and only to help read metrics that were asked for.
@@ -29,11 +30,12 @@ def metrics_section(series: list[Series]) -> Section:
         name: [own.band(name, 1 if is_validation(name) else block) for own in series]
         for name in names
     }
-    asked = bool(set(names).difference(ROUTINE))
+    drawn = {prefix + name for name in paired_shares(series) for prefix in ("", "valid_")}
+    asked = bool(set(names).difference(ROUTINE, drawn))
     pictures = [
         draw_metric(name, series, bands[name], last)
         for name in names
-        if asked and any(len(line.steps) for line in bands[name])
+        if asked and name not in drawn and any(len(line.steps) for line in bands[name])
     ]
     rows = [
         [own.entry, *(final_value(name, own, bands[name][index]) for name in names)]

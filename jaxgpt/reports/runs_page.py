@@ -9,6 +9,8 @@ from jaxgpt.reports.labels import count, differing, duration, number, setting, s
 from jaxgpt.reports.metrics import metrics_section
 from jaxgpt.reports.page import Finding, Page, Section, Table
 from jaxgpt.reports.records import Record
+from jaxgpt.reports.shares import draw_shares
+from jaxgpt.studies.goal import SHARES, in_words
 from jaxgpt.studies.results import Values
 
 MAX_KEYS = 3
@@ -31,6 +33,7 @@ def runs_page(records: list[Record]) -> Page:
             label,
             [record.curves for record in groups[label]],
             sum(record.status == "diverged" for record in groups[label]),
+            [bool(record.progress.target_step) for record in groups[label]],
         )
         for label in shown
     ]
@@ -41,7 +44,7 @@ def runs_page(records: list[Record]) -> Page:
         "losses in nats per token",
     ]
     sections = [
-        Section("Learning curves", draw_curves(series, caption)),
+        Section("Learning curves", [*draw_shares(series, caption), *draw_curves(series, caption)]),
         Section("Results", tables=[results_table(records, keys)]),
         metrics_section(series),
         Section("Settings", tables=settings_tables(records, keys)),
@@ -116,6 +119,10 @@ def valid_loss(record: Record) -> float | None:
     return None if record.status == "diverged" else record.progress.valid_loss
 
 
+def shares(records: list[Record]) -> list[str]:
+    return [name for name in SHARES if any(name in record.progress.scores for record in records)]
+
+
 def on_one_scale(records: list[Record]) -> bool:
     splits = ("data.mode", "data.split", "data.valid", "data.test")
     return len({(r.data_hash, *map(r.settings.get, splits)) for r in records}) == 1
@@ -128,6 +135,10 @@ def findings(groups: dict[str, list[Record]], records: list[Record]) -> list[Fin
         return []
     result = f"Validation loss {number(loss)} nats per token"
     result += f", the mean of {seeds} seeds." if seeds > 1 else "."
+    for name in shares(groups[label]):
+        if all(name in record.progress.scores for record in groups[label]):
+            mean = sum(record.progress.scores[name] for record in groups[label]) / seeds
+            result += f" {in_words(name).capitalize()} {number(mean)}."
     if len(groups) == 1:
         return [Finding("result", result)]
     advice = " To tell a real gain from a lucky seed, use jaxgpt compare."
@@ -148,6 +159,7 @@ def notes(records: list[Record]) -> list[str]:
 
 def results_table(records: list[Record], keys: list[str]) -> Table:
     keys = keys if len(keys) <= MAX_KEYS else []
+    names, targets = shares(records), any(r.settings.get("train.target") for r in records)
     rows = [
         [
             str(record.path),
@@ -155,15 +167,21 @@ def results_table(records: list[Record], keys: list[str]) -> Table:
             record.status,
             f"{record.steps:,}",
             number(valid_loss(record)),
+            *(
+                number(None if record.status == "diverged" else record.progress.scores.get(name))
+                for name in names
+            ),
+            *[number(record.progress.target_step, ",")] * targets,
             number(record.progress.tokens or None, ","),
             duration(record.progress.seconds or None),
         ]
         for record in records
     ]
+    scores = ["validation loss", *map(in_words, names), *["target step"] * targets]
     return Table(
         "Validation loss, tokens and time are as of the last checkpoint; the loss is the kept "
         "model's.",
-        ["run", *keys, "status", "steps", "validation loss", "tokens", "time"],
+        ["run", *keys, "status", "steps", *scores, "tokens", "time"],
         rows,
         1 + len(keys),
     )

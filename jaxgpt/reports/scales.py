@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.reports.canvas import LETTER
 from jaxgpt.reports.labels import columns, setting, shorten
+from jaxgpt.studies.goal import Goal
 
 FEW = 12
 
@@ -85,6 +86,11 @@ def round_values(low: float, high: float, log: bool) -> list[float]:
 def padding(low: float, high: float) -> float:
     """Room around the losses on an axis. It has a floor, or tick labels would grow many digits."""
     return max(0.06 * (high - low), 0.001 * high, 0.002)
+
+
+def highest_shown(scores: Sequence[float], goal: Goal) -> float:
+    """Only a loss can blow up."""
+    return ceiling(scores) if goal.is_loss else max(scores)
 
 
 def ceiling(losses: Sequence[float]) -> float:

@@ -11,9 +11,11 @@ from jaxgpt.reports.landscape import draw_against, draw_map, having, shading
 from jaxgpt.reports.metrics import metrics_section
 from jaxgpt.reports.page import Finding, Page, Section
 from jaxgpt.reports.scales import Scale
+from jaxgpt.reports.shares import FINE_POINTS, draw_shares
 from jaxgpt.reports.study_tables import arm_tables, points_table, seeds_table
 from jaxgpt.reports.study_view import StudyView
-from jaxgpt.studies.results import Comparison, Result, Study, study_directory
+from jaxgpt.studies.goal import Goal
+from jaxgpt.studies.results import CURVE_POINTS, Comparison, Result, Study, study_directory
 
 MAX_MAPS = 6
 
@@ -27,18 +29,19 @@ def study_page(study: Study) -> Page:
         count(len(study.points), "point") * bool(study.points),
         count(study.runs, "run"),
         f"{diverged:,} diverged" if diverged else "none diverged",
+        f"by {study.goal.name('')}" * (not study.goal.is_loss),
         f"losses in {study.unit}",
     ]
-    scored = any(point.valid_loss is not None for point in study.points)
-    landscape = [*against_each(view), *maps(view)] if scored else []
+    landscape = [picture for goal in view.goals for picture in against_each(view, goal)]
+    landscape += [picture for goal in view.goals[:1] for picture in maps(view, goal)]
     tables = [points_table(view), *seeds_table(view)] if study.points else []
     if comparison:
-        findings = verdicts(comparison, study.unit)
+        findings = verdicts(comparison, study.goal)
         curves, metrics = confirmation_curves(view, comparison)
         sections = [
             Section(
                 "On fresh seeds",
-                draw_differences(comparison, study.unit),
+                draw_differences(comparison, study.goal),
                 arm_tables(study, comparison),
             ),
             curves,
@@ -48,7 +51,7 @@ def study_page(study: Study) -> Page:
         findings = [best_point(view)]
         curves, metrics = sweep_curves(view)
         sections = [
-            Section("Loss by setting", landscape),
+            Section(f"{study.goal.name('').capitalize()} by setting", landscape),
             curves,
             Section("Results", tables=tables),
         ]
@@ -66,27 +69,32 @@ def best_point(view: StudyView) -> Finding:
         return Finding("no result", "The validation text differs, so no point is best.")
     if best is None:
         return Finding("no result", "No validation loss was measured, so no point is best.")
-    detail = f"Validation loss {number(best.valid_loss)} {study.unit}"
+    goal = study.goal.without_target if best.missed else study.goal
+    detail = f"{goal.name('validation').capitalize()}{':' * bool(goal.target)} "
+    detail += number(goal.mean(best), goal.form) + f" {study.unit}" * goal.is_loss
     if best.seeds > 1:
-        detail += f", standard deviation {number(best.spread)} over {best.seeds:,} seeds"
+        spread = number(goal.spread(best), goal.form)
+        detail += f", standard deviation {spread} over {best.seeds:,} seeds"
+    if best.missed:
+        detail += f". It missed the target on {best.missed:,} of {count(best.seeds, 'seed')}"
     return Finding("best", view.label(best, 6), f"{detail}.")
 
 
-def verdicts(comparison: Comparison, unit: str) -> list[Finding]:
-    findings = []
+def verdicts(comparison: Comparison, goal: Goal) -> list[Finding]:
+    findings, signed = [], f"+{goal.form}"
     for row in comparison.differences:
         headline = f"{row.name} against {comparison.arms[0].name}"
         if row.difference is not None:
-            headline += f": {number(row.difference, '+.4f')} {unit}"
+            headline += f": {number(row.difference, signed)} {goal.unit}"
         if comparison.exploratory:
             headline += " (exploratory)"
         details = [row.reason[:1].upper() + row.reason[1:].removesuffix(".")]
         if row.low is not None:
-            interval = f"{number(row.low, '+.4f')} to {number(row.high, '+.4f')}"
+            interval = f"{number(row.low, signed)} to {number(row.high, signed)}"
             details.insert(0, f"95% interval {interval}, adjusted p = {number(row.p, '.2g')}")
         elif row.p is not None:
             details.insert(0, f"Adjusted p = {number(row.p, '.2g')}")
-        if comparison.test_size:
+        if comparison.test_size and not goal.target:
             details.append(f"Test set: {comparison.test_size}")
         findings.append(Finding(row.verdict, headline, ". ".join(filter(None, details)) + "."))
     return findings
@@ -96,12 +104,19 @@ def curve_sections(
     study: Study, groups: list[tuple[str, list[Result]]], caption: str
 ) -> tuple[Section, Section]:
     # One call, so that a cohort's file is read once.
-    curves = iter(study.curves([result for _, runs in groups for result in runs]))
+    results = [result for _, runs in groups for result in runs]
+    curves = iter(study.curves(results, FINE_POINTS if study.shares else CURVE_POINTS))
     series = [
-        Series(label, [next(curves) for _ in runs], sum(run.status == "diverged" for run in runs))
+        Series(
+            label,
+            [next(curves) for _ in runs],
+            sum(run.status == "diverged" for run in runs),
+            [bool(run.target_step) for run in runs],
+        )
         for label, runs in groups
     ]
-    return Section("Learning curves", draw_curves(series, caption)), metrics_section(series)
+    pictures = [*draw_shares(series, caption), *draw_curves(series, caption)]
+    return Section("Learning curves", pictures), metrics_section(series)
 
 
 def sweep_curves(view: StudyView) -> tuple[Section, Section]:
@@ -131,31 +146,31 @@ def confirmation_curves(view: StudyView, comparison: Comparison) -> tuple[Sectio
     return curve_sections(view.study, groups, caption)
 
 
-def against_each(view: StudyView) -> list[Picture]:
+def against_each(view: StudyView, goal: Goal) -> list[Picture]:
     study, arms, keys = view.study, view.arms, view.tuned
     if len(arms) > MOST:
         leaders = list(dict.fromkeys(point.arm for point in study.points))[:MOST]
         arms = {name: points for name, points in arms.items() if name in leaders}
     every = [point for points in arms.values() for point in points]
-    pictures = [draw_against(key, arms, study.unit) for key in keys if having(every, key)]
+    pictures = [draw_against(key, arms, goal, study.best) for key in keys if having(every, key)]
     if len(arms) < len(view.arms):
         more = f" These are the best {MOST} of {len(view.arms)} arms."
         pictures = [picture._replace(caption=picture.caption + more) for picture in pictures]
-    if len(view.arms) > 1 and not study.comparison:
+    if len(view.arms) > 1 and not study.comparison and study.comparable and goal == view.goals[0]:
         best = [points[0] for points in view.arms.values()]
-        scores = [list(map(view.score, view.runs(point))) for point in best]
-        pictures.insert(0, draw_arms(best, scores, study.unit))
+        scores = [[goal.score(run, "valid") for run in view.runs(point)] for point in best]
+        pictures.insert(0, draw_arms(best, scores, goal))
     return pictures
 
 
-def maps(view: StudyView) -> list[Picture]:
+def maps(view: StudyView, goal: Goal) -> list[Picture]:
     wanted = [
         (index, name, pair, points)
         for pair in itertools.combinations(view.tuned, 2)
         for index, (name, own) in enumerate(view.arms.items(), 1)
         if (points := having(own, *pair))
         and len(differing([point.point for point in points], pair)) == 2
-        and points[0].valid_loss is not None
+        and goal.mean(points[0]) is not None
     ]
     return [
         draw_map(
@@ -163,8 +178,9 @@ def maps(view: StudyView) -> list[Picture]:
             f" of {name}" * view.has_arms,
             points,
             pair,
-            shading(view.study.points),
-            view.study.unit,
+            shading(view.study.points, goal),
+            goal,
+            view.study.comparable,
         )
         for index, name, pair, points in wanted[:MAX_MAPS]
     ]

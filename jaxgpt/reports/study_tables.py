@@ -1,9 +1,10 @@
 """The tables of a study's page."""
 
+from jaxgpt.reports import columns
 from jaxgpt.reports.labels import NOTHING, duration, number, setting, settings
 from jaxgpt.reports.page import Table
 from jaxgpt.reports.study_view import StudyView
-from jaxgpt.studies.results import Arm, Comparison, Point, Study, Values
+from jaxgpt.studies.results import Arm, Comparison, Point, Result, Study, Values
 
 # With more, a column for each key would push the results off the page.
 MAX_KEY_LETTERS = 36
@@ -20,39 +21,46 @@ def point_cells(study: Study, point: Values) -> list[str]:
 
 
 def arm_tables(study: Study, comparison: Comparison) -> list[Table]:
+    goal = study.goal
+
     def row(arm: Arm) -> list[str]:
         lost = arm.values.count(None)
-        loss = f"{lost:,} diverged" if lost else number(arm.mean)
+        loss = f"{lost:,} {goal.failure}" if lost else number(arm.mean, goal.form)
         cost = [f"{arm.tokens:,}", duration(arm.seconds)]
         if not arm.values:
             loss, cost = "diverged", [NOTHING] * 2
         point = point_cells(study, arm.point)
         if point_header(study) != study.varied and (own := study.distinctive(arm)):
             point = [settings(own, own)]
-        return [arm.name, *point, loss, f"{arm.parameters:,}", *cost, f"{arm.tuning_runs:,}"]
+        scores = [loss, *columns.further_arm_cells(study, arm, number)]
+        return [arm.name, *point, *scores, f"{arm.parameters:,}", *cost, f"{arm.tuning_runs:,}"]
 
+    scores = [goal.name("test"), *columns.further_arm_header(study)]
     summary = Table(
         "Each arm at its tuned point. Tokens and time are of one run.",
-        ["arm", *point_header(study), "test loss", "parameters", "tokens", "time", "tuning runs"],
+        ["arm", *point_header(study), *scores, "parameters", "tokens", "time", "tuning runs"],
         [row(arm) for arm in comparison.arms],
         1 + len(point_header(study)),
     )
     arms = [arm for arm in comparison.arms if arm.values]
     if not arms:
         return [summary]
-    values = [["diverged" if v is None else number(v) for v in arm.values] for arm in arms]
-    caption = "The test loss of every confirmation seed."
+    values = [[columns.seed_score(goal, v, number) for v in arm.values] for arm in arms]
+    caption = f"The {goal.name('test')} of every confirmation seed."
     return [summary, by_seed(caption, "arm", [arm.name for arm in arms], comparison.seeds, values)]
 
 
 def points_table(view: StudyView) -> Table:
+    study, goal = view.study, view.study.goal
+
     def row(point: Point) -> list[str]:
         runs = view.runs(point)
         return [
             *[point.arm] * view.has_arms,
             *point_cells(view.study, point.point),
-            f"{point.diverged:,} diverged" if point.diverged else number(point.valid_loss),
-            number(point.spread),
+            columns.point_score(goal, point, number),
+            number(goal.spread(point), goal.form),
+            *columns.further_point_cells(study, point, number),
             f"{point.seeds:,}",
             f"{runs[0].parameters:,}",
             f"{sum(run.tokens for run in runs) // len(runs):,}",
@@ -60,30 +68,36 @@ def points_table(view: StudyView) -> Table:
         ]
 
     names = ["arm"] * view.has_arms + point_header(view.study)
+    scores = [goal.name("validation"), "std. dev.", *columns.further_point_header(study)]
+    order = f"{'highest' if goal.is_share else 'lowest'} first. Points with a "
+    order += f"{'seed that missed the target' if goal.target else 'diverged seed'} come last"
+    order = order if study.comparable else "in the study's order"
     return Table(
-        "Every point, by its mean over seeds, lowest first. Points with a diverged seed come last. "
-        "Tokens and time are of one run.",
-        [*names, "validation loss", "std. dev.", "seeds", "parameters", "tokens", "time"],
-        [row(point) for point in view.study.points],
+        f"Every point, by its mean over seeds, {order}. Tokens and time are of one run.",
+        [*names, *scores, "seeds", "parameters", "tokens", "time"],
+        [row(point) for point in study.listed],
         len(names),
     )
 
 
 def seeds_table(view: StudyView) -> list[Table]:
-    points = view.study.points
-    cells = [
-        {
-            run.seed: "diverged" if run.status == "diverged" else number(view.score(run))
-            for run in view.runs(point)
-        }
-        for point in points
-    ]
+    points, goal = view.study.listed, view.study.goal
+
+    def cell(run: Result) -> str:
+        if run.status == "diverged":
+            return "diverged"
+        score = goal.score(run, "valid")
+        return columns.seed_score(goal, score, number) if goal.target else number(score)
+
+    cells = [{run.seed: cell(run) for run in view.runs(point)} for point in points]
     if all(len(row) == 1 for row in cells):
         return []
     seeds = sorted({seed for row in cells for seed in row})
     values = [[row.get(seed, "") for seed in seeds] for row in cells]
     labels = [view.label(point) for point in points]
-    return [by_seed("The validation loss of every seed.", "point", labels, seeds, values)]
+    return [
+        by_seed(f"The {goal.name('validation')} of every seed.", "point", labels, seeds, values)
+    ]
 
 
 def by_seed(

@@ -1,6 +1,7 @@
 """A study's points, sorted into arms and joined with their runs."""
 
 from jaxgpt.reports.labels import differing, settings
+from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.results import Point, Result, Study, Value
 
 
@@ -32,5 +33,9 @@ class StudyView:
         parts = [point.arm * self.has_arms, settings(point.point, self.tuned, digits)]
         return ": ".join(filter(None, parts)) or point.arm
 
-    def score(self, result: Result) -> float | None:
-        return result.valid_score(self.study.unit)
+    @property
+    def goals(self) -> list[Goal]:
+        """What to draw. Where points missed the target, the metric shows how far they got."""
+        goal, points = self.study.goal, self.study.points
+        goals = [goal, *[goal.without_target] * any(point.missed for point in points)]
+        return [own for own in goals if any(own.mean(point) is not None for point in points)]

@@ -57,8 +57,13 @@ class Inspection:
 
 
 def inspect(run: Run | str | Path, prompt: str = "") -> Inspection:
-    """One forward pass of a run's kept model over `prompt`, or over as much of its end as fits."""
+    """One forward pass of a run's kept model over `prompt`, or over as much of its end as fits.
+
+    Given no prompt, a model of answers reads the first held-out one.
+    """
     run = run if isinstance(run, Run) else load(run)
+    if run.config.data.has_answers and not prompt:
+        return inspect_ids(run, run.held_out(1)[0].prompt)
     return inspect_ids(run, encode_prompt(prompt, run.tokenizer, run.config))
 
 

@@ -2,39 +2,33 @@
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
-from jaxgpt.accel.placement import Layout
-from jaxgpt.config import Config, Model, anchor_paths, override
+from jaxgpt.config import Config, Model, Option, anchor_paths, override
 from jaxgpt.data.dataset import SPLITS, Split, fingerprints, load_split
 from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer
-from jaxgpt.engine.evaluation import Evaluator
 from jaxgpt.engine.progress import Progress
 from jaxgpt.engine.replay import SCORING, agree, culprit, plugins, predicts_alike
 from jaxgpt.errors import UserError, unknown
 from jaxgpt.model.init import count_parameters, gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import model_parts, pinned
+from jaxgpt.runs.answers import Example, answer, examples, task_answer_length
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.history import MetricsFile
+from jaxgpt.runs.scoring import Evaluation, score, task_split, with_room
 from jaxgpt.sampling.text import Continuation, sample_text
 from jaxgpt.storage.checkpoints import Checkpoints
-
-
-class Evaluation(NamedTuple):
-    """`loss` is in nats per token. Both figures are None when there are no tokens."""
-
-    loss: float | None
-    bits_per_byte: float | None
-    tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +42,8 @@ class Run:
     progress: Progress = field(repr=False)
     pinned: Model = field(repr=False)
     """`config.model` with the plugins that it was opened with, whatever is registered later."""
+    valid: Split | None = field(default=None, repr=False)
+    """The validation split, if it is at hand and has answers."""
 
     @property
     def model(self) -> Model:
@@ -75,6 +71,26 @@ class Run:
         return self.progress.valid_loss
 
     @property
+    def valid_accuracy(self) -> float | None:
+        return self.progress.scores.get("accuracy")
+
+    @property
+    def valid_exact_match(self) -> float | None:
+        return self.progress.scores.get("exact_match")
+
+    @property
+    def target_step(self) -> int | None:
+        """The step at which the run reached `train.target`, and ended."""
+        return self.progress.target_step
+
+    @property
+    def measured(self) -> dict[str, float | None]:
+        """Those three by name, as far as this run measures them."""
+        names = [f"valid_{name}" for name in self.config.scores]
+        names += ["target_step"] * bool(self.config.train.target)
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def parameters(self) -> int:
         return count_parameters(self.pinned)
 
@@ -92,40 +108,90 @@ class Run:
         return RunDirectory(self.path).known()
 
     def sample(
-        self, *, seed: int | None = None, uniforms: ArrayLike | None = None, **settings: Any
+        self,
+        *,
+        prompts: Sequence[str] | None = None,
+        seed: int | None = None,
+        uniforms: ArrayLike | None = None,
+        **settings: Any,
     ) -> list[Continuation]:
-        """Generate text. `settings` are keys of the `sample` section, such as `prompt`."""
+        """Generate text. `settings` are keys of the `sample` section, such as `prompt`.
+
+        Each of `prompts` gets one sample, or `count`. Given no prompt, a model of answers
+        answers `count` held-out prompts.
+        """
         config = override(
             self.config, sample=settings, seed=self.config.seed if seed is None else seed
         )
-        config = replace(config, model=self.model)
+        config, sample = replace(config, model=self.model), config.sample
+        answers = config.data.has_answers
+        if prompts is not None:
+            if isinstance(prompts, str) or "prompt" in settings:
+                raise UserError("give either one prompt, or prompts as a list")
+            prompts = list(prompts)
+            if not all(isinstance(prompt, str) for prompt in prompts):
+                raise UserError("each of the prompts must be text")
+            if config.data.task and not all(prompts):
+                raise UserError("a task's prompt cannot be empty; leave that one out")
+        elif answers and not sample.prompt:
+            asked = self.held_out(sample.count)
+            return [*answer(self.params, self.tokenizer, config, asked, uniforms)]
+        if "count" not in settings and (prompts is not None or answers):
+            sample = replace(sample, count=1)
+        if "length" not in settings and config.data.task:
+            sample = replace(sample, length=task_answer_length(self.config))
         samples = sample_text(
-            self.params, self.tokenizer, config, seed=config.seed, uniforms=uniforms
+            self.params,
+            self.tokenizer,
+            replace(config, sample=sample),
+            seed=config.seed,
+            uniforms=uniforms,
+            prompts=prompts,
         )
-        if self.known is not None:
-            prompt = self.tokenizer.tidy(config.sample.prompt)
-            prints = fingerprints([prompt + sample.text for sample in samples])
+        if self.known is not None and not answers:
+            tidied = {prompt: self.tokenizer.tidy(prompt) for prompt in prompts or [sample.prompt]}
+            prints = fingerprints([tidied[one.prompt] + one.text for one in samples])
             nearest = self.known.take(np.searchsorted(self.known, prints), mode="clip")
-            for sample, new in zip(samples, (nearest != prints).tolist(), strict=True):
-                sample.new = new
+            for one, new in zip(samples, (nearest != prints).tolist(), strict=True):
+                one.new = new
         return samples
 
+    def held_out(self, count: int) -> list[Example]:
+        """The first validation examples; with none, those of training."""
+        try:
+            split = self.valid or self.own_split("valid")
+            split = split if split.targets else self.own_split("train")
+        except UserError as error:
+            cause = str(error).partition(";")[0]
+            raise UserError(f"{cause}; give a prompt for the model to answer") from None
+        return list(itertools.islice(examples(split), count))
+
     def evaluate(
-        self, file: str | Path | None = None, *, split: str = "valid", encoding: str | None = None
+        self,
+        file: str | Path | None = None,
+        *,
+        split: str = "valid",
+        encoding: str | None = None,
+        options: Mapping[str, Option] | None = None,
+        wrong: int = 0,
     ) -> Evaluation:
-        """The loss over every token of `file`, or else of a split of the run's own data."""
-        if file is None:
+        """The loss and accuracy over `file`, or else over a split of the run's own data.
+
+        `options` change those of the run's task. Up to `wrong` wrong answers are listed.
+        """
+        model = self.model
+        if options and file is not None:
+            raise UserError("options change a task's examples; leave out them or the file")
+        if options:
+            part = task_split(self.config, self.tokenizer, split, options)
+            model = with_room(model, part)
+        elif file is None:
             part = self.own_split(split)
         else:
             source = {"data.path": file, "data.encoding": encoding or self.config.data.encoding}
             data = override(self.config, anchor_paths(source, Path.cwd())).data
             part = load_split(data, self.tokenizer)
-        if not part.targets:
-            return Evaluation(None, None, 0)
-        model = self.model
-        layout = Layout.for_scoring(model, part)
-        loss = float(Evaluator(part, model, layout)(layout.put_weights(self.params))["loss"])
-        return Evaluation(loss, part.bits_per_byte(loss), part.targets)
+        return score(self.params, self.tokenizer, replace(self.config, model=model), part, wrong)
 
     def own_split(self, name: str) -> Split:
         if name not in SPLITS:

@@ -84,7 +84,10 @@ def train(
         # A copy, because the next stretch writes over the trainer's own arrays.
         params = jax.device_put(trainer.layout.fetch(params), may_alias=False)
         progress = copy.copy(trainer.progress[0])
-        return Run(directory.path, config, dataset.tokenizer, params, progress, computed.model)
+        valid = dataset.valid if config.data.has_answers else None
+        return Run(
+            directory.path, config, dataset.tokenizer, params, progress, computed.model, valid
+        )
 
     def report() -> object:
         return callback and callback(as_run(trainer.state.params))

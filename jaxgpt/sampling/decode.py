@@ -78,14 +78,15 @@ def write(
 def prefill(
     params: Params, model: Model, prompt: Array | None, *, rows: int, span: int
 ) -> list[Cache]:
-    """Caches of `span` positions for `rows` rows that all begin with `prompt` [1, T]."""
-    empty = jnp.zeros((1, model.kv_heads, span, model.head_size), jnp.float32)
+    """Caches of `span` positions for `rows` rows that begin with `prompt` [1 or rows, T]."""
+    given = 1 if prompt is None else len(prompt)
+    empty = jnp.zeros((given, model.kv_heads, span, model.head_size), jnp.float32)
     caches = [(empty, empty)] * model.layers
     if prompt is not None:
         length = prompt.shape[1]
         view = View(jnp.arange(length)[None], jnp.tri(length, span, dtype=bool)[None, None])
         caches = forward(params, prompt, view, model, caches=caches).caches
-    return jax.tree.map(lambda cache: jnp.repeat(cache, rows, axis=0), caches)
+    return jax.tree.map(lambda cache: jnp.repeat(cache, rows // given, axis=0), caches)
 
 
 def next_logits(

@@ -34,6 +34,8 @@ CHUNK = 32
 MAX_ROWS = 1024
 CACHE_NUMBERS = 2**27
 SLIDING_TOKENS = 4096
+# Attention weights in one pass over many prompts.
+PREFILL_WEIGHTS = 2**24
 # Parameters × tokens that take no noticeable time. Rows within this are free, so that small
 # models need few programs for all counts.
 FREE_WORK = 2**23
@@ -59,21 +61,26 @@ def generate(
     seed: int = 0,
     uniforms: ArrayLike | None = None,
     stop: Callable[[NDArray, int], int | None] | None = None,
+    numbers: NDArray | None = None,
 ) -> Generated:
     """`sample.count` continuations of `prompt`, each ending after `end` or `sample.length` tokens.
 
     Each token takes one draw, from `uniforms` [count, length] or else from the seed. `stop` gets a
     row's tokens and how many of them it has seen before, and may give a length to end the row at.
+    A `prompt` [count, T] has a row for each sample. `numbers` say which of the seed's draws each
+    row takes, if not those of its own place.
     """
-    recent = np.asarray(prompt, np.int32)[-model.context :]
+    recent = np.atleast_2d(np.asarray(prompt, np.int32))[:, -model.context :]
+    if len(recent) not in (1, sample.count):
+        raise UserError(f"give one prompt, or one for each of the {sample.count} samples")
     check_ids(recent, model)
     model = pinned(model)
     if uniforms is not None and np.shape(uniforms) != (sample.count, sample.length):
         raise UserError(f"uniforms must have the shape {(sample.count, sample.length)}")
     writer = Writer(
-        Program(by_layer)(params, model), model, recent, sample, end, seed, uniforms, stop
+        Program(by_layer)(params, model), model, recent, sample, end, seed, uniforms, stop, numbers
     )
-    within = min(sample.length, model.context - len(recent) + 1)
+    within = min(sample.length, model.context - recent.shape[1] + 1)
     if can_cache(writer.params, model):
         writer.cached(within)
     else:
@@ -127,12 +134,13 @@ class Writer:
         seed: int,
         uniforms: ArrayLike | None,
         stop: Callable[[NDArray, int], int | None] | None,
+        numbers: NDArray | None,
     ) -> None:
         self.params, self.model, self.prompt = params, model, prompt
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
         self.picking = Picking.of(sample, model.vocab_size)
         self.end = np.int32(-1 if end is None else end)
-        self.seed, self.stop = seed, stop
+        self.seed, self.stop, self.numbers = seed, stop, numbers
         self.uniforms = None if uniforms is None else np.asarray(uniforms, np.float32)
         self.tokens = np.zeros((sample.length, sample.count), np.int32)
         self.probabilities = np.zeros((sample.length, sample.count), np.float32)
@@ -140,7 +148,7 @@ class Writer:
         self.done = np.zeros(sample.count, bool)
 
     def cached(self, length: int) -> None:
-        rows, known = np.arange(len(self.done)), len(self.prompt) - 1
+        rows, known = np.arange(len(self.done)), self.prompt.shape[1] - 1
         span = min(self.model.context, max(64, round_up(known + length)))
         if self.end >= 0 and len(rows) > 16 * MAX_ROWS:
             # A group runs until its longest row ends. It is cheaper to stop at a usual length,
@@ -154,13 +162,15 @@ class Writer:
         self.write_groups(rows, length, span)
 
     def write_groups(self, chosen: NDArray, length: int, span: int) -> None:
-        model, known = self.model, len(self.prompt) - 1
-        size = min(span, max(64, round_up(known)))
-        head = np.pad(self.prompt[:-1], (0, size - known))[None] if known else None
+        model, known = self.model, self.prompt.shape[1] - 1
+        shared = len(self.prompt) == 1
+        size = min(span, max(64 if shared else 8, round_up(known)))
+        heads = np.pad(self.prompt[:, :-1], ((0, 0), (0, size - known)))
 
         def write(rows: NDArray, busy: bool) -> None:
             tuning = Tuning.of(model, self.parameters, len(rows), busy)
             advance = Program(write_cached, tuning, donated=(2,))
+            head = None if not known else heads if shared else heads[rows]
             caches = Program(prefill, Tuning())(self.params, model, head, rows=len(rows), span=span)
             for at in range(0, length, CHUNK):
                 request = self.request(rows, at, length)
@@ -173,6 +183,8 @@ class Writer:
         most = min(
             MAX_ROWS, CACHE_NUMBERS // (2 * model.layers * model.kv_heads * model.head_size * span)
         )
+        if not shared:
+            most = min(most, PREFILL_WEIGHTS // (model.heads * size * span))
         batches = groups(chosen, most, self.parameters)
         write_each(write, batches, together=len(batches) >= 16 and most == MAX_ROWS)
 
@@ -204,14 +216,15 @@ class Writer:
     def history(self, rows: NDArray, at: int, count: int) -> NDArray:
         """The last `count` tokens [B, count] of prompt and output, before output number `at`."""
         own = self.tokens[max(at - count, 0) : at, rows].T
-        prompt = np.tile(self.prompt[-count:], (len(rows), 1))
+        prompt = self.prompt[:, -count:].take(rows, axis=0, mode="clip")
         return np.concatenate([prompt, own], axis=1)[:, -count:]
 
     def request(self, rows: NDArray, at: int, until: int) -> Request:
         steps = np.int32(min(CHUNK, until - at))
         times, uniforms = at + np.arange(steps)[:, None], np.zeros((CHUNK, len(rows)), np.float32)
         if self.uniforms is None:
-            uniforms[:steps] = random_uniform(self.seed, "sample", rows[None] * 2**32 + times)
+            numbers = rows if self.numbers is None else self.numbers[rows]
+            uniforms[:steps] = random_uniform(self.seed, "sample", numbers[None] * 2**32 + times)
         else:
             uniforms[:steps] = self.uniforms[rows[None], times]
         last, done = self.history(rows, at, 1)[:, 0], self.done[rows] | (rows < 0)

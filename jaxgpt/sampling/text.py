@@ -1,12 +1,15 @@
-"""Sampling in terms of text: a prompt in, samples out."""
+"""Sampling in terms of text: prompts in, samples out."""
 
 import bisect
+import collections
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config
@@ -24,9 +27,14 @@ class Continuation(msgspec.Struct, gc=False):
     probabilities: list[float]
     new: bool | None = None
     """For a list: whether prompt and text together are absent from the training data."""
+    prompt: str = ""
 
     def __str__(self) -> str:
         return self.text
+
+
+Prompt = tuple[str, Sequence[int]]
+"""Its text, and the ids that the model reads."""
 
 
 def novelty(samples: list[Continuation]) -> dict[str, int]:
@@ -68,18 +76,65 @@ def sample_text(
     *,
     seed: int = 0,
     uniforms: ArrayLike | None = None,
+    prompts: Sequence[str] | None = None,
 ) -> list[Continuation]:
-    """The samples that `config.sample` asks for."""
-    prompt, stop_text = tokenizer.tidy(config.sample.prompt), tokenizer.tidy(config.sample.stop)
+    """The samples that `config.sample` asks for; with `prompts`, as many for each, in order."""
+    prompts = [config.sample.prompt] if prompts is None else prompts
+    encoded = [(prompt, encode_prompt(prompt, tokenizer, config)) for prompt in prompts]
+    return continue_all(params, tokenizer, config, encoded, seed, uniforms)
+
+
+def continue_all(
+    params: Params,
+    tokenizer: Tokenizer,
+    config: Config,
+    prompts: Sequence[Prompt],
+    seed: int,
+    uniforms: ArrayLike | None = None,
+) -> list[Continuation]:
+    """Prompts of one length share a batch. A sample's draws depend on its place alone."""
+    count, length = config.sample.count, config.sample.length
+    if len(prompts) == 1:
+        return continue_batch(params, tokenizer, config, prompts, seed, uniforms, None)
+    total = replace(config.sample, count=count * len(prompts)).count  # It checks the limit.
+    if uniforms is not None and np.shape(uniforms) != (total, length):
+        raise UserError(f"uniforms must have the shape {(total, length)}")
+    batches: dict[tuple[int, str], list[int]] = collections.defaultdict(list)
+    for index, (text, ids) in enumerate(prompts):
+        # Stop text may begin with the space that a word takes after some characters.
+        kind = min(len(ids), config.model.context), config.sample.stop and text[-1:]
+        batches[kind] += range(index * count, (index + 1) * count)
+    found: dict[int, Continuation] = {}
+    for rows in filter(None, batches.values()):
+        own = replace(config, sample=replace(config.sample, count=len(rows)))
+        draws = None if uniforms is None else np.asarray(uniforms)[rows]
+        batch = [prompts[row // count] for row in rows]
+        samples = continue_batch(params, tokenizer, own, batch, seed, draws, np.array(rows))
+        found.update(zip(rows, samples, strict=True))
+    return [found[row] for row in range(total)]
+
+
+def continue_batch(
+    params: Params,
+    tokenizer: Tokenizer,
+    config: Config,
+    prompts: Sequence[Prompt],
+    seed: int,
+    uniforms: ArrayLike | None,
+    numbers: NDArray | None,
+) -> list[Continuation]:
+    """One prompt for all samples, or one for each."""
+    given = [prompt for prompt, _ in prompts]
+    tidied, stop_text = list(map(tokenizer.tidy, given)), tokenizer.tidy(config.sample.stop)
     end = tokenizer.boundary if config.data.mode == "lines" else None
 
-    def text_of(ids: list[int], before: str = prompt) -> str:
+    def text_of(ids: list[int], before: str) -> str:
         return tokenizer.decode(ids[:-1] if ids and ids[-1] == end else ids, before)
 
     def stop(row: NDArray, seen: int) -> int | None:
         # A token is at least a byte, so stop text that ends in new tokens begins after `first`.
         first = max(seen - len(stop_text.encode()), 0)
-        before = tokenizer.decode([int(row[first - 1])]) if first else prompt
+        before = tokenizer.decode([int(row[first - 1])]) if first else tidied[0]
         ids = row[first:].tolist()
         if stop_text not in text_of(ids, before):
             return None
@@ -91,19 +146,23 @@ def sample_text(
     tokens, probabilities, lengths = generate(
         params,
         config.model,
-        encode_prompt(config.sample.prompt, tokenizer, config),
+        np.array([ids[-config.model.context :] for _, ids in prompts], np.int32),
         config.sample,
         end=end,
         seed=seed,
         uniforms=uniforms,
         stop=stop if stop_text else None,
+        numbers=numbers,
     )
     real = np.arange(tokens.shape[1]) < lengths[:, None]
     ids, probs = tokens[real].tolist(), probabilities[real].tolist()
     ends = np.cumsum(lengths).tolist()
     with uncollected():
         spans = map(slice, [0, *ends], ends)
-        samples = [Continuation(text_of(ids[span]), ids[span], probs[span]) for span in spans]
+        samples = [
+            Continuation(text_of(own := ids[span], before), own, probs[span], None, prompt)
+            for span, before, prompt in zip(spans, cycle(tidied), cycle(given))
+        ]
     if stop_text:
         for sample in samples:  # The last token may run on past the stop text.
             sample.text = "".join(sample.text.partition(stop_text)[:2])

@@ -120,6 +120,7 @@ def facts(run: Run) -> dict[str, object]:
         "steps": run.config.train.steps,
         "loss": run.train_loss,
         "valid_loss": run.valid_loss,
+        **run.measured,
         "best_step": run.progress.best_step,
         "train_seconds": run.progress.seconds,
         "mode": run.config.data.mode,
@@ -129,6 +130,12 @@ def facts(run: Run) -> dict[str, object]:
     }
 
 
+def check_prompt(run: Run, prompt: str) -> None:
+    if run.config.data.has_answers and not prompt:
+        example, _ = run.held_out(1)[0].texts(run.tokenizer)
+        raise UserError(f"this model answers prompts; give one, such as {example[:200]!r}")
+
+
 def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, object]:
     asked = msgspec.structs.asdict(run.config.sample) | settings
     if asked["count"] * asked["length"] > bodies.MAX_TOKENS:
@@ -136,6 +143,8 @@ def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, object
             f"count × length is {asked['count']:,} × {asked['length']:,}, over the limit of "
             f"{bodies.MAX_TOKENS:,} tokens; lower one"
         )
+    if pieces:
+        check_prompt(run, asked["prompt"])
     drawn = run.sample(**settings)
     answer: dict[str, object] = {"samples": drawn, **novelty(drawn)}
     if pieces:
@@ -147,6 +156,7 @@ def samples(run: Run, pieces: bool = False, **settings: Any) -> dict[str, object
 
 
 def last_attention(run: Run, prompt: str, tokens: list[int]) -> dict[str, object]:
+    check_prompt(run, prompt)
     ids, model = encode_prompt(prompt, run.tokenizer, run.config) + tokens, run.config.model
     if model.layers * model.heads * min(len(ids), model.context) ** 2 > bodies.MAX_WEIGHTS:
         raise UserError(

@@ -98,14 +98,15 @@ class CohortFolder:
             raise Mismatch(f"{self.path} holds other parameters than the code now makes")
         return map_named(lambda name, _: stored[name], shapes)
 
-    def test_losses(self) -> list[float]:
+    def test_scores(self) -> list[dict[str, float]]:
         """Only a confirmation looks at the test split."""
         configs = self.cohort.configs(self.resolved)[: len(self.cohort.members)]
         models = jax.tree.map(np.atleast_1d, stacked(configs[0], configs).model)
         evaluator = Evaluator(
             self.dataset.test, self.resolved.model, accuracy=bool(configs[0].scores)
         )
-        return evaluator(self.weights(), models)["loss"].tolist()
+        scores = evaluator(self.weights(), models)
+        return [{name: float(x[i]) for name, x in scores.items()} for i in range(len(configs))]
 
     def driver(self, rehearsals: replay.Rehearsals) -> Driver:
         trainer = Trainer(self.cohort.configs(self.resolved), self.dataset)

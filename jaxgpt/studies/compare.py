@@ -14,25 +14,27 @@ from jaxgpt.errors import UserError
 from jaxgpt.studies.design import Candidate, Design, candidates, read_design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.extension import equal_shares, next_points
+from jaxgpt.studies.fairness import check_decidable, goal_of, same_validation_text, unequal_steps
+from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
 from jaxgpt.studies.location import Source, claim, locate
 from jaxgpt.studies.looks import record_look
-from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Unit, Values
+from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Values
 from jaxgpt.studies.statistics import judge, unequal_training
-from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
+from jaxgpt.studies.summary import describe_points, mean_of, rank_points, varied_keys, write_study
 from jaxgpt.studies.sweep import (
     Preview,
     all_jobs,
     common_notes,
     job_maker,
     preview,
-    same_validation_text,
 )
 
 SEEDS = 10
 # Above every confirmation seed.
 FIRST_TUNING_SEED = 2**31
 SCOPE = "The intervals cover seed noise, given this test set and these tuned values."
+TARGET_SCOPE = SCOPE.replace("test set", "validation set")
 EXPLORATORY = (
     "This result is exploratory: seeds were added, or the study changed, after a look at these "
     "seeds, so the p values are too hopeful. To confirm it, set first_seed past the seeds used."
@@ -94,6 +96,7 @@ def first_jobs(design: Design, arms: Sequence[Candidate], maker: JobMaker) -> li
                 f"the points of {arm.name} would be tuned on different validation text; "
                 "take the data keys out of its grid"
             )
+    check_decidable(jobs)
     return jobs
 
 
@@ -102,7 +105,7 @@ def tune(
     arms: Sequence[Candidate],
     maker: JobMaker,
     directory: StudyDirectory,
-    unit: Unit,
+    goal: Goal,
 ) -> Tuning:
     """Find each arm's best point.
 
@@ -125,7 +128,7 @@ def tune(
         results += directory.results(
             [j for arm, new in pairs for j in maker.jobs("tune", arm, new, seeds)]
         )
-        ranked = rank_points(results, unit)
+        ranked = rank_points(results, goal)
         winners = {p.arm: p.point for p in reversed(ranked)}
         working = {p.arm for p in ranked if not p.diverged}
         arms = [arm for arm in arms if arm.name in working and len(arm.points) > 1]
@@ -148,32 +151,49 @@ def tune(
     return Tuning(winners, results, notes, edges)
 
 
-def confirmed_arm(job: Job, results: Sequence[Result], unit: Unit) -> Arm:
+def confirmed_arm(job: Job, results: Sequence[Result], goal: Goal) -> Arm:
     """`job` is any of the arm's confirmation jobs."""
     own = [result for result in results if result.arm == job.arm]
     rows = [result for result in own if result.phase == "confirm"]
-    values = [r.test_score(unit) for r in rows]
-    mean = None if None in values else statistics.fmean(v for v in values if v is not None)
+    values = [goal.score(r, "test") for r in rows]
+    mean = mean_of(values)
     whole = [row for row in rows if row.status != "diverged"] or rows
     tokens = round(statistics.fmean(row.tokens for row in whole))
     seconds = statistics.fmean(row.seconds for row in whole)
     train, size = job.dataset.train, None
-    if unit == "bits per byte" and math.isfinite(train.bytes):
+    if goal.loss_unit == "bits per byte" and math.isfinite(train.bytes):
         size = round(tokens * train.bytes / train.targets)
     tuning_runs = len(own) - len(rows)
     return Arm(
-        job.arm, rows[0].point, values, mean, job.parameters, tokens, seconds, tuning_runs, size
+        job.arm,
+        rows[0].point,
+        values,
+        mean,
+        job.parameters,
+        tokens,
+        seconds,
+        tuning_runs,
+        size,
+        test_accuracy=mean_of([row.test_accuracy for row in rows]),
+        test_exact_match=mean_of([row.test_exact_match for row in rows]),
     )
 
 
-def verdicts(arms: Sequence[Arm], tuning: Tuning) -> list[Difference]:
+def verdicts(
+    arms: Sequence[Arm], tuning: Tuning, goal: Goal, jobs: Sequence[Job]
+) -> list[Difference]:
     """Each reason also names whatever else, besides its settings, may explain a difference."""
     baseline, *others = arms
-    found = judge(baseline.values, {arm.name: arm.values for arm in others})
+    found = judge(baseline.values, {arm.name: arm.values for arm in others}, goal)
+    trains = {job.arm: job.config.train for job in jobs}
     for index, arm in enumerate(others):
         clauses = [
             found[index].reason,
-            *unequal_training(baseline, arm),
+            *(
+                unequal_steps(trains[baseline.name], trains[arm.name])
+                if goal.target
+                else unequal_training(baseline, arm)
+            ),
             *tuning.doubts(arm.name, "this arm"),
             *tuning.doubts(baseline.name, "the baseline"),
         ]
@@ -194,11 +214,11 @@ def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settin
     design = read_design(study, more)
     arms, seeds = candidates(design), design.seed_list(SEEDS)
     jobs = first_jobs(design, arms, maker := job_maker(study, out, design, arms))
-    unit, directory = unit_of(jobs), StudyDirectory(locate(study, out, arms), quiet)
+    goal, directory = goal_of(jobs), StudyDirectory(locate(study, out, arms), quiet)
     with directory.open():
         folder = claim(directory.path, study, "compare", design)
         if jobs[0].phase == "tune":
-            tuning = tune(design, arms, maker, directory, unit)
+            tuning = tune(design, arms, maker, directory, goal)
             jobs = [
                 j for a in arms for j in maker.jobs("confirm", a, [tuning.winners[a.name]], seeds)
             ]
@@ -207,28 +227,30 @@ def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settin
         confirmed = directory.results(jobs)
         exploratory = record_look(directory.path, confirmed, baseline=arms[0].name)
         results = describe_points(tuning.results + confirmed, arms)
-        scored = [confirmed_arm(job, results, unit) for job in {j.arm: j for j in jobs}.values()]
+        scored = [confirmed_arm(job, results, goal) for job in {j.arm: j for j in jobs}.values()]
         test = jobs[0].dataset.test
         comparison = Comparison(
             seeds=[arms[0].config.seed + seed for seed in seeds],
             arms=scored,
-            differences=verdicts(scored, tuning),
+            differences=verdicts(scored, tuning, goal, jobs),
             exploratory=exploratory,
             test_tokens=test.targets,
             test_bytes=round(test.bytes) if math.isfinite(test.bytes) else None,
             test_documents=None if test.boundaries is None else len(test.boundaries) - 1,
         )
-        notes = [*tuning.notes, *common_notes(results, directory.path, folder)]
+        notes = [*tuning.notes, *common_notes(results, goal, directory.path, folder)]
         found = Study(
             path=str(folder),
-            unit=unit,
+            unit=goal.loss_unit,
             varied=varied_keys(arms),
             results=results,
-            points=rank_points(results[: len(tuning.results)], unit),
+            points=rank_points(results[: len(tuning.results)], goal),
             comparison=comparison,
-            notes=[*[EXPLORATORY] * exploratory, SCOPE, *notes],
+            notes=[*[EXPLORATORY] * exploratory, TARGET_SCOPE if goal.target else SCOPE, *notes],
             runs=len(results),
             trained=directory.trained,
+            metric=goal.metric,
+            target=goal.target,
         )
         if hosts.is_leader():
             write_study(found, design, study)

@@ -102,8 +102,8 @@ class StudyDirectory:
 
         rows = {}
         for folder in reversed(folders):
-            tests = folder.test_losses() if jobs[0].phase == "confirm" else None
+            tests = folder.test_scores() if jobs[0].phase == "confirm" else None
             for index, progress in enumerate(folder.progress()):
-                test = tests[index] if tests else None
+                test = tests[index] if tests else {}
                 rows[folder.cohort.members[index].job] = (folder.cohort, index, progress, test)
         return [result_of(job, *rows[job.run]) for job in jobs]

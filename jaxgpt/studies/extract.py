@@ -20,6 +20,7 @@ from jaxgpt.runs.store import store_run
 from jaxgpt.storage.arrays import read_arrays
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.directory import MARKER
+from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.location import TOP, read_sources
 from jaxgpt.studies.plan import read_plan
 from jaxgpt.studies.results import (
@@ -34,15 +35,15 @@ from jaxgpt.studies.results import (
 log = logging.getLogger("jaxgpt")
 
 
-def best_arm(comparison: Comparison) -> Arm | None:
-    """By verdict, then by the fewest diverged runs, then by test loss."""
+def best_arm(comparison: Comparison, goal: Goal) -> Arm | None:
+    """By verdict, then by the fewest runs with no score, then by the score."""
     standing = {
         d.name: (d.verdict == "worse") - (d.verdict == "better") for d in comparison.differences
     }
 
     def rank(arm: Arm) -> tuple[int, int, float]:
         scores = [value for value in arm.values if value is not None]
-        return standing.get(arm.name, 0), -len(scores), statistics.fmean(scores)
+        return standing.get(arm.name, 0), -len(scores), goal.sign * statistics.fmean(scores)
 
     return min((arm for arm in comparison.arms if set(arm.values) - {None}), key=rank, default=None)
 
@@ -62,7 +63,7 @@ def best_run(path: Path) -> str:
     study = load_study(deciding_folder(path))
     rows = [result for result in study.results if result.status != "diverged"]
     if study.comparison:
-        arm = best_arm(study.comparison)
+        arm = best_arm(study.comparison, study.goal)
         rows = [r for r in rows if r.phase == "confirm" and arm and r.arm == arm.name]
     elif study.best:
         rows = [r for r in rows if (r.arm, r.point) == (study.best.arm, study.best.point)]
@@ -70,9 +71,10 @@ def best_run(path: Path) -> str:
         rows = []
     if not rows:
         raise UserError(
-            f"{study.path} has no best run, as its runs diverged or have no validation text in "
-            "common; name one from the run column of results.csv"
+            f"{study.path} has no best run, as its runs diverged, missed the target or have no "
+            "validation text in common; name one from the run column of results.csv"
         )
+    rows = [row for row in rows if row.target_step] or rows
     log.info("Taking seed %d of the arm %s, the best in %s.", rows[0].seed, rows[0].arm, study.path)
     return rows[0].run
 

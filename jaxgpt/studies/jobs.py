@@ -16,6 +16,7 @@ from jaxgpt.data.load import data_settings, load_dataset
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import count_parameters
 from jaxgpt.parts import declared_options, numbers_of, resolved, with_options
+from jaxgpt.runs.answers import examples
 from jaxgpt.runs.directory import essentials
 from jaxgpt.storage.migrations import format_1_settings
 from jaxgpt.studies.design import Candidate, Design, check_count
@@ -56,6 +57,8 @@ def text_digest(dataset: Dataset, split: Split) -> str:
     tokenizer, tokens = dataset.tokenizer, split.tokens.tolist()
     if split.boundaries is None:
         return name_of(tokenizer.decode(tokens))
+    if split.answers is not None:
+        return name_of([example.texts(tokenizer) for example in examples(split)])
     edges = itertools.pairwise(split.boundaries.tolist())
     return name_of([tokenizer.decode(tokens[start + 1 : end]) for start, end in edges])
 

@@ -13,6 +13,8 @@ ALPHA = 0.05
 POWER = 0.8
 MAX_SEEDS = 100_000
 MAX_EXACT_RANKS = 50
+# With fewer, seeds that fall into two groups pass the t test or the sign test too often.
+MIN_COARSE_SIGNS = 8
 
 
 class Paired(NamedTuple):
@@ -46,6 +48,27 @@ def paired_test(differences: NDArray) -> Paired:
     if p >= unanimous and n <= 20:
         p += unanimous * float(np.mean(unanimous_noise(n) > p))
     return found._replace(p=p)
+
+
+def coarse_test(differences: NDArray) -> Paired:
+    """For shares and counts of steps, which often take only a few values.
+
+    Differences that happen to be equal have no spread, which the t test takes for certainty.
+    """
+    n = len(differences)
+    found = paired_test(differences) if n >= MIN_COARSE_SIGNS else t_test(differences)
+    found = found._replace(p=max(found.p, all_or_nothing(n)))
+    if np.ptp(differences) < 1e-12 or all_or_nothing(n) >= ALPHA:
+        return found._replace(low=None, high=None)
+    return found
+
+
+def all_or_nothing(n: int) -> float:
+    """Barnard's p for one side failing on all `n` seeds and the other on none.
+
+    Equal arms do this most often if each fails half of the time.
+    """
+    return 2 * 0.25**n
 
 
 def t_test(differences: NDArray) -> Paired:

@@ -1,5 +1,7 @@
 """What a study found, as it is stored in results.json. Nothing here imports JAX."""
 
+import itertools
+import operator
 from pathlib import Path
 from typing import Literal
 
@@ -10,17 +12,18 @@ from numpy.typing import NDArray
 
 from jaxgpt.errors import UserError
 from jaxgpt.storage.arrays import read_arrays
+from jaxgpt.studies.goal import SHARES, Goal, Metric, Unit
 
 RESULTS = "results.json"
 SOURCES = "sources.json"
 CURVE_POINTS = 200
+COHORT = operator.attrgetter("cohort")
 
 Value = bool | int | float | str | tuple[str, ...] | None
 """Of a setting. An option that none of a run's parts declares has None."""
 Values = dict[str, Value]
 Line = tuple[NDArray, NDArray]
 Phase = Literal["sweep", "tune", "confirm"]
-Unit = Literal["nats per token", "bits per byte"]
 Verdict = Literal["better", "worse", "inconclusive"]
 
 
@@ -45,12 +48,12 @@ class Result(Struct, frozen=True):
     seconds: float
     cohort: str
     member: int
-
-    def valid_score(self, unit: Unit) -> float | None:
-        return self.valid_loss if unit == "nats per token" else self.valid_bits_per_byte
-
-    def test_score(self, unit: Unit) -> float | None:
-        return self.test_loss if unit == "nats per token" else self.test_bits_per_byte
+    valid_accuracy: float | None = None
+    valid_exact_match: float | None = None
+    test_accuracy: float | None = None
+    test_exact_match: float | None = None
+    target_step: int | None = None
+    """The evaluation at which the run reached `train.target`, and ended."""
 
 
 class Point(Struct, frozen=True):
@@ -63,7 +66,15 @@ class Point(Struct, frozen=True):
     valid_loss: float | None
     """The mean over seeds, in the study's unit; None if any of them diverged."""
     spread: float | None
-    """The standard deviation over seeds."""
+    """The standard deviation of that loss over seeds."""
+    valid_accuracy: float | None = None
+    valid_exact_match: float | None = None
+    target_step: float | None = None
+    """Means too; None unless every seed has a value."""
+    spreads: dict[str, float] = {}
+    """The standard deviations of those three, by name."""
+    missed: int = 0
+    """Seeds that neither diverged nor reached the target."""
 
 
 class Arm(Struct, frozen=True):
@@ -72,7 +83,7 @@ class Arm(Struct, frozen=True):
     name: str
     point: Values
     values: list[float | None]
-    """The test score of each seed, in the study's unit; None where it diverged."""
+    """Each seed's test score or steps to the target; None if it diverged or never got there."""
     mean: float | None
     parameters: int
     tokens: int
@@ -82,14 +93,20 @@ class Arm(Struct, frozen=True):
     tuning_runs: int
     train_bytes: int | None = None
     """About how much text those tokens stand for, if the arms' tokenizers differ."""
+    test_accuracy: float | None = None
+    test_exact_match: float | None = None
+    """Means over the seeds, where they are measured."""
 
 
 class Difference(Struct, frozen=True):
-    """An arm minus the baseline, paired by seed: below 0 is better. The interval is 95%."""
+    """An arm minus the baseline, paired by seed. The interval is 95%.
+
+    Below 0 is better, except in accuracy and exact match.
+    """
 
     name: str
     difference: float | None
-    """The mean, unless `reason` says that it is the median; None if any run diverged."""
+    """The mean, unless `reason` says that it is the median; None if any run has no score."""
     low: float | None
     high: float | None
     p: float | None
@@ -167,6 +184,34 @@ class Study(Struct, frozen=True):
     """How many runs the latest call trained."""
     comparable: bool = True
     """Whether all points were scored on the same validation text. If not, none is best."""
+    metric: Metric = "loss"
+    target: float = 0.0
+    """With `metric`, what ranked the points and decided the comparison."""
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.metric, self.target, self.unit)
+
+    @property
+    def shares(self) -> list[str]:
+        """Which of `accuracy` and `exact_match` were measured."""
+        return [
+            name
+            for name in SHARES
+            if any(
+                getattr(result, f"{split}_{name}") is not None
+                for result in self.results
+                for split in ("valid", "test")
+            )
+        ]
+
+    @property
+    def listed(self) -> list[Point]:
+        """The points for a table: best first, or where none is best, in the study's own order."""
+        if self.comparable:
+            return self.points
+        places = {(r.arm, *map(r.point.get, self.varied)): i for i, r in enumerate(self.results)}
+        return sorted(self.points, key=lambda p: places[(p.arm, *map(p.point.get, self.varied))])
 
     @property
     def best(self) -> Point | None:
@@ -185,23 +230,26 @@ class Study(Struct, frozen=True):
             and (value != baseline.get(key) or any(value != other[key] for other in tried))
         }
 
-    def curves(self, results: list[Result]) -> list[Curves]:
-        """The curves of each result, with at most CURVE_POINTS values from training steps."""
-        cohorts = study_directory(Path(self.path)) / "cohorts"
-        stored = {
-            cohort: {
-                name: values if is_validation(name) else block_means(values, CURVE_POINTS)
-                for name, values in read_arrays(cohorts / cohort / "curves.npz").items()
-            }
-            for cohort in {result.cohort for result in results}
-        }
+    def curves(self, results: list[Result], points: int = CURVE_POINTS) -> list[Curves]:
+        """The curves of each result, with at most so many `points` from training steps."""
+        cohorts, found = study_directory(Path(self.path)) / "cohorts", {}
+        for cohort, members in itertools.groupby(sorted(results, key=COHORT), COHORT):
+            stored = read_arrays(cohorts / cohort / "curves.npz")
+            found |= {(cohort, r.member): member_curves(stored, r, points) for r in members}
+        return [found[result.cohort, result.member] for result in results]
 
-        def of(result: Result) -> Curves:
-            own = dict(stored[result.cohort])
-            axes = own.pop("steps"), own.pop("valid_steps")
-            return Curves(*axes, {name: values[result.member] for name, values in own.items()})
 
-        return list(map(of, results))
+def member_curves(cohort: dict[str, NDArray], result: Result, points: int) -> Curves:
+    """They end where the run reached its target, however long its cohort went on."""
+    end = result.target_step or len(cohort["steps"])
+    evaluated = cohort["valid_steps"] <= end
+
+    def part(name: str, values: NDArray) -> NDArray:
+        own = values[result.member] if values.ndim > 1 else values
+        return own[evaluated] if is_validation(name) else block_means(own[:end], points)
+
+    own = {name: part(name, values) for name, values in cohort.items()}
+    return Curves(own.pop("steps"), own.pop("valid_steps"), own)
 
 
 def study_directory(folder: Path) -> Path:

@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.paired import (
     ALPHA,
     MAX_SEEDS,
     Paired,
+    all_or_nothing,
+    coarse_test,
     holm,
     paired_test,
     rank_test,
@@ -20,94 +23,135 @@ from jaxgpt.studies.results import Arm, Difference, Verdict
 
 # Lists have documents of many lengths, so equal steps give only roughly equal tokens.
 MAX_TRAINING_RATIO = 1.1
+# Shares this far apart, with no seed between them, are two outcomes and not one with noise.
+MODE_GAP = 0.4
+BY_LOSS = Goal()
 
 Scores = Sequence[float | None]
-"""A test loss for each seed; None where the run diverged."""
+"""For each seed; None where the run diverged, or never reached the target."""
 
 
-def judge(baseline: Scores, arms: Mapping[str, Scores]) -> list[Difference]:
+def judge(baseline: Scores, arms: Mapping[str, Scores], goal: Goal = BY_LOSS) -> list[Difference]:
     """Each arm against the baseline."""
     if len(baseline) == 1:
-        return [one_seed(name, baseline, scores) for name, scores in arms.items()]
-    tests = [arm_test(baseline, scores) for scores in arms.values()]
+        return [one_seed(name, baseline, scores, goal) for name, scores in arms.items()]
+    tests = [arm_test(baseline, scores, goal) for scores in arms.values()]
     adjusted = holm([test.p for test in tests])
     return [
-        verdict(name, baseline, scores, test._replace(p=p), len(arms))
+        verdict(name, baseline, scores, test._replace(p=p), len(arms), goal)
         for (name, scores), test, p in zip(arms.items(), tests, adjusted, strict=True)
     ]
 
 
-def one_seed(name: str, baseline: Scores, scores: Scores) -> Difference:
+def one_seed(name: str, baseline: Scores, scores: Scores, goal: Goal) -> Difference:
     reason = "one seed gives no interval; use at least two"
     if None in (*baseline, *scores):
-        reason = f"{divergences(baseline, scores)}, but {reason}"
+        reason = f"{failures(baseline, scores, goal)}, but {reason}"
     return Difference(name, None, None, None, None, "inconclusive", reason)
 
 
-def differences(baseline: Scores, scores: Scores) -> NDArray:
-    """A diverged run loses to any other by an infinite margin, and two of them tie."""
-    pairs = itertools.zip_longest(scores, baseline)
-    losses = ([math.inf if score is None else score for score in pair] for pair in pairs)
-    return np.array([0.0 if own == other else own - other for own, other in losses])
+def differences(baseline: Scores, scores: Scores, goal: Goal) -> NDArray:
+    """A run with no score loses to any other by an infinite margin, and two of them tie."""
+    pairs, worst = itertools.zip_longest(scores, baseline), goal.sign * math.inf
+    filled = ([worst if score is None else score for score in pair] for pair in pairs)
+    return np.array([0.0 if own == other else own - other for own, other in filled], float)
 
 
 def only_one_trains(gaps: NDArray) -> bool:
-    """Whether one side diverged on every seed, and the other on none."""
+    """Whether one side failed on every seed, and the other on none."""
     return bool(np.isposinf(gaps).all() or np.isneginf(gaps).all())
 
 
-def arm_test(baseline: Scores, scores: Scores) -> Paired:
-    gaps = differences(baseline, scores)
+def arm_test(baseline: Scores, scores: Scores, goal: Goal) -> Paired:
+    gaps = differences(baseline, scores, goal)
     if only_one_trains(gaps):
-        # Barnard's test: equal arms do this most often if each diverges half of the time.
-        return Paired("rank", 2 * 0.25 ** len(gaps), bool(gaps[0] > 0))
-    return rank_test(gaps) if None in (*baseline, *scores) else paired_test(gaps)
+        return Paired("rank", all_or_nothing(len(gaps)), bool(gaps[0] > 0))
+    if None in (*baseline, *scores):
+        return rank_test(gaps)
+    return paired_test(gaps) if goal.is_loss else coarse_test(gaps)
 
 
-def verdict(name: str, baseline: Scores, scores: Scores, test: Paired, family: int) -> Difference:
-    gaps = differences(baseline, scores)
-    word: Verdict = "worse" if test.higher else "better"
-    side = "higher" if test.higher else "lower"
+def verdict(
+    name: str, baseline: Scores, scores: Scores, test: Paired, family: int, goal: Goal
+) -> Difference:
+    gaps = goal.sign * differences(baseline, scores, goal)
+    word: Verdict = "better" if test.higher == goal.is_share else "worse"
+    claim = f"its {goal.name('test')} is {'higher' if test.higher else 'lower'}"
+    if goal.target:
+        claim = f"it takes {'more' if test.higher else 'fewer'} {goal.name('')}"
     p, needed = test.p, None
     if test.test == "rank":
-        reason = divergences(baseline, scores)
-        if only_one_trains(gaps):
-            if p < ALPHA:
-                return Difference(name, None, None, None, p, word, reason)
-            # Never training is the worst outcome, also where the seeds are too few for a test.
+        reason = failures(baseline, scores, goal)
+        if not only_one_trains(gaps):
+            reason += (
+                f"; it wins on {sum(gaps < 0)} and loses on {sum(gaps > 0)} of {len(gaps)} seeds"
+            )
+        elif p >= ALPHA:
             reason += f"; {len(gaps)} seeds are too few for a p value, so add more to be sure"
+            # Never training is the worst outcome, also where the seeds are too few for a test.
+            # A target, though, is often missed by chance.
+            word = "inconclusive" if goal.target else word
             return Difference(name, None, None, None, None, word, reason)
-        reason += f"; it wins on {sum(gaps < 0)} and loses on {sum(gaps > 0)} of {len(gaps)} seeds"
     elif test.test == "sign":
-        reason = f"its test loss is {side} on all {len(gaps)} seeds, by very uneven amounts"
+        reason = f"{claim} on all {len(gaps)} seeds, by very uneven amounts"
         reason += ", so the difference is a median"
         if p >= ALPHA:
             reason += f"; among {family} arms, it takes more seeds to rule out chance"
     elif p < ALPHA:
-        reason = f"its test loss is {side}, beyond seed noise"
+        reason = f"{claim}, beyond seed noise"
     elif not gaps.any():
-        reason = "both arms score the same on every seed"
+        reason = tie(scores, goal)
     else:
         reason = "within seed noise"
         if abs(np.sign(gaps).sum()) == len(gaps):
-            reason = f"its test loss is {side} on all {len(gaps)} seeds, too few to rule out chance"
+            reason = f"{claim} on all {len(gaps)} seeds, too few to rule out chance"
         if family > 1:
             reason += f", allowing for {family} comparisons"
         if needed := seeds_to_settle(gaps, family):
+            while not goal.is_loss and family * all_or_nothing(needed) >= ALPHA:
+                needed += 1
             reason += f"; a fresh block of about {needed} seeds would probably settle it"
         else:
             reason += f"; even {MAX_SEEDS:,} seeds would probably not settle it"
+    if goal.is_share:
+        clauses = [*two_groups(scores, "this arm"), *two_groups(baseline, "the baseline")]
+        reason = "; ".join([reason, *clauses])
     word = word if p < ALPHA else "inconclusive"
     return Difference(name, test.difference, test.low, test.high, p, word, reason, needed)
 
 
-def divergences(baseline: Scores, scores: Scores) -> str:
+def tie(scores: Scores, goal: Goal) -> str:
+    """Equal scores at the end of their scale do not show that the arms are alike."""
+    if goal.target:
+        return "both arms reach the target at the same evaluation; lower train.eval_every"
+    if goal.is_share and set(scores) in ({0}, {1}):
+        remedy = "set train.target to compare their steps, or make the task harder"
+        remedy = remedy if scores[0] else "train for longer, or make the task easier"
+        return (
+            f"both arms score {scores[0]:.0%} on every seed, which hides any difference; {remedy}"
+        )
+    return "both arms score the same on every seed"
+
+
+def two_groups(scores: Scores, owner: str) -> list[str]:
+    """A clause for the verdict, if some seeds learned the task and the others did not."""
+    ordered = sorted(score for score in scores if score is not None)
+    return [
+        f"the seeds of {owner} fall into two groups, {count} at {low:.0%} or less and "
+        f"{len(ordered) - count} at {high:.0%} or more"
+        for count, (low, high) in enumerate(itertools.pairwise(ordered), 1)
+        if high - low >= MODE_GAP
+    ][:1]
+
+
+def failures(baseline: Scores, scores: Scores, goal: Goal) -> str:
     counts = [
         f"{values.count(None)} of {len(values)} runs of {owner}"
         for owner, values in (("this arm", scores), ("the baseline", baseline))
         if None in values
     ]
-    return f"{' and '.join(counts) or 'every run'} diverged"
+    fate = "never reached the target" if goal.target else "diverged"
+    return f"{' and '.join(counts) or 'every run'} {fate}"
 
 
 def unequal_training(baseline: Arm, arm: Arm) -> list[str]:

@@ -15,10 +15,11 @@ from jaxgpt.config import override
 from jaxgpt.engine.progress import Progress
 from jaxgpt.storage.files import write_whole
 from jaxgpt.studies.design import Candidate, Design, settings_in_use
+from jaxgpt.studies.goal import SHARES, Goal
 from jaxgpt.studies.jobs import Job
 from jaxgpt.studies.location import Source
 from jaxgpt.studies.plan import Cohort
-from jaxgpt.studies.results import RESULTS, Point, Result, Study, Unit, Value, Values
+from jaxgpt.studies.results import RESULTS, Point, Result, Study, Value, Values
 
 # No times: those are in results.json, and without them equal studies give equal files.
 FIGURES = (
@@ -37,10 +38,10 @@ FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def result_of(
-    job: Job, cohort: Cohort, member: int, progress: Progress, test: float | None
+    job: Job, cohort: Cohort, member: int, progress: Progress, test: dict[str, float]
 ) -> Result:
-    ok = progress.diverged_at is None and (test is None or math.isfinite(test))
-    valid, test = (progress.valid_loss, test) if ok else (None, None)
+    ok = progress.diverged_at is None and math.isfinite(test.get("loss", 0))
+    valid, scores, test = (progress.valid_loss, progress.scores, test) if ok else (None, {}, {})
     return Result(
         run=cohort.members[member].run,
         phase=job.phase,
@@ -51,20 +52,19 @@ def result_of(
         train_loss=progress.train_loss if ok else None,
         valid_loss=valid,
         valid_bits_per_byte=job.dataset.valid.bits_per_byte(valid),
-        test_loss=test,
-        test_bits_per_byte=job.dataset.test.bits_per_byte(test),
+        test_loss=test.get("loss"),
+        test_bits_per_byte=job.dataset.test.bits_per_byte(test.get("loss")),
         parameters=job.parameters,
         tokens=progress.tokens,
         seconds=progress.seconds,
         cohort=cohort.name,
         member=member,
+        valid_accuracy=scores.get("accuracy"),
+        valid_exact_match=scores.get("exact_match"),
+        test_accuracy=test.get("accuracy"),
+        test_exact_match=test.get("exact_match"),
+        target_step=progress.target_step if ok else None,
     )
-
-
-def unit_of(jobs: Sequence[Job]) -> Unit:
-    """A loss per token means something else under each tokenizer."""
-    first, *others = (dataset.tokenizer.describe() for dataset in {job.dataset for job in jobs})
-    return "nats per token" if all(other == first for other in others) else "bits per byte"
 
 
 def varied_keys(arms: Sequence[Candidate]) -> list[str]:
@@ -87,23 +87,46 @@ def describe_points(results: Sequence[Result], arms: Sequence[Candidate]) -> lis
     ]
 
 
-def rank_points(results: Sequence[Result], unit: Unit) -> list[Point]:
-    """Best first. Points with a diverged seed have no loss, and come last."""
+def mean_of(values: Sequence[float | None]) -> float | None:
+    """None unless all have a value: a run that failed is never left out."""
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known and len(known) == len(values) else None
+
+
+def point_of(rows: Sequence[Result], goal: Goal) -> Point:
+    losses = Goal(loss_unit=goal.loss_unit)
+    others = [*(f"valid_{name}" for name in SHARES), "target_step"]
+    columns = {name: [getattr(row, name) for row in rows] for name in others}
+    columns["valid_loss"] = [losses.score(row, "valid") for row in rows]
+    spreads = {k: statistics.stdev(v) for k, v in columns.items() if len(v) > 1 and None not in v}
+    diverged = sum(row.status == "diverged" for row in rows)
+    return Point(
+        rows[0].arm,
+        rows[0].point,
+        len(rows),
+        diverged,
+        spread=spreads.pop("valid_loss", None),
+        spreads=spreads,
+        missed=columns["target_step"].count(None) - diverged if goal.target else 0,
+        **{name: mean_of(values) for name, values in columns.items()},
+    )
+
+
+def rank_points(results: Sequence[Result], goal: Goal) -> list[Point]:
+    """Best first: by the fewest seeds with no score, then by the score, the metric and the loss."""
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.arm, repr(sorted(result.point.items()))].append(result)
-    points = []
-    for rows in groups.values():
-        scores = [r.valid_score(unit) for r in rows]
-        values = [score for score in scores if score is not None]
-        whole = len(values) == len(rows)
-        mean = statistics.fmean(values) if whole else None
-        spread = statistics.stdev(values) if whole and len(rows) > 1 else None
-        diverged = sum(row.status == "diverged" for row in rows)
-        points.append(Point(rows[0].arm, rows[0].point, len(rows), diverged, mean, spread))
-    return sorted(
-        points, key=lambda p: (p.diverged, math.inf if p.valid_loss is None else p.valid_loss)
-    )
+
+    def standing(point: Point, rows: list[Result]) -> list[float]:
+        metric = goal.without_target
+        steps = mean_of([row.target_step for row in rows if row.target_step])
+        means = [(1, steps), (metric.sign, metric.mean(point)), (1, point.valid_loss)]
+        failures = [point.diverged + point.missed, point.diverged]
+        return [*failures, *(math.inf if mean is None else sign * mean for sign, mean in means)]
+
+    pairs = [(point_of(rows, goal), rows) for rows in groups.values()]
+    return [point for point, _ in sorted(pairs, key=lambda pair: standing(*pair))]
 
 
 def as_csv(study: Study) -> str:
@@ -114,10 +137,13 @@ def as_csv(study: Study) -> str:
             return str(value).lower()
         return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA) else value
 
+    # After the others, so that every study has those in the same places.
+    figures = [*FIGURES, *(f"{s}_{name}" for s in ("valid", "test") for name in study.shares)]
+    figures += ["target_step"] * bool(study.target)
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["phase", "arm", "seed", *study.varied, *FIGURES])
+    writer.writerow(["phase", "arm", "seed", *study.varied, *figures])
     for r in study.results:
-        point, values = map(r.point.get, study.varied), (getattr(r, name) for name in FIGURES)
+        point, values = map(r.point.get, study.varied), (getattr(r, name) for name in figures)
         writer.writerow(map(cell, [r.phase, r.arm, r.seed, *point, *values]))
     return text.getvalue()
 

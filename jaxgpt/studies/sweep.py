@@ -1,6 +1,6 @@
 """Every arm × point × seed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +11,19 @@ from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import PLACEMENT
 from jaxgpt.studies.design import Candidate, Design, candidates, check_count, read_design
 from jaxgpt.studies.directory import StudyDirectory, is_of_format_1
-from jaxgpt.studies.jobs import Job, JobMaker, check_options, text_digest
+from jaxgpt.studies.fairness import (
+    depends_on_tokenizer,
+    goal_of,
+    same_evaluations,
+    same_validation_text,
+)
+from jaxgpt.studies.goal import Goal
+from jaxgpt.studies.jobs import Job, JobMaker, check_options
 from jaxgpt.studies.location import Source, claim, locate
 from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.plan import run_bytes
 from jaxgpt.studies.results import Phase, Result, Study, Values
-from jaxgpt.studies.summary import describe_points, rank_points, unit_of, varied_keys, write_study
+from jaxgpt.studies.summary import describe_points, rank_points, varied_keys, write_study
 
 
 class Preview(NamedTuple):
@@ -47,6 +54,7 @@ def all_jobs(
     check_fits(max(run_bytes(job.resolved, job.dataset) for job in structures))
     check_options(arms, jobs)
     check_distinct(jobs)
+    goal_of(jobs)
     return jobs
 
 
@@ -62,11 +70,6 @@ def check_distinct(jobs: Sequence[Job]) -> None:
                     f"some runs differ only in {', '.join(idle)}, which a study does not measure; "
                     "give it one value, and compare such settings with train"
                 )
-
-
-def same_validation_text(jobs: Iterable[Job]) -> bool:
-    datasets = {job.dataset for job in jobs}
-    return len(datasets) == 1 or len({text_digest(d, d.valid) for d in datasets}) == 1
 
 
 def preview(path: Path, jobs: Sequence[Job]) -> Preview:
@@ -87,10 +90,12 @@ def preview(path: Path, jobs: Sequence[Job]) -> Preview:
     return Preview(runs, len(waiting), len(cohorts), len({cohort.program() for cohort in cohorts}))
 
 
-def common_notes(results: Sequence[Result], directory: Path, folder: Path) -> list[str]:
-    notes = []
+def common_notes(results: Sequence[Result], goal: Goal, directory: Path, folder: Path) -> list[str]:
+    notes = goal.notes()
     if diverged := sum(result.status == "diverged" for result in results):
         notes.append(f"{diverged} of {len(results)} runs diverged, and count as the worst.")
+    if goal.target and (missed := sum(r.status == "ok" and not r.target_step for r in results)):
+        notes.append(f"{missed} of {len(results)} runs ended before they reached the target.")
     if folder != directory:
         notes.append(
             f"The study directory already held other results, so these are in its folder "
@@ -115,16 +120,21 @@ def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings
     with directory.open():
         folder = claim(directory.path, study, "sweep", design)
         results = describe_points(directory.results(jobs), arms)
-        unit, notes = unit_of(jobs), common_notes(results, directory.path, folder)
+        goal = goal_of(jobs)
+        notes = common_notes(results, goal, directory.path, folder)
         record_look(directory.path, results)
         if not all(job.dataset.valid.targets for job in jobs):
             notes.append("The validation split is empty, so there is no validation loss.")
         if not (comparable := same_validation_text(jobs)):
             notes.append("These runs are scored on different validation text, so none is best.")
-        points = rank_points(results, unit)
+        elif not (comparable := not depends_on_tokenizer(goal)):
+            notes.append(f"The {goal.metric} is per token and tokenizers differ, so none is best.")
+        if goal.target and not same_evaluations(jobs):
+            notes.append("Runs that are evaluated more often are seen to reach the target sooner.")
+        points = rank_points(results, goal)
         found = Study(
             str(folder),
-            unit,
+            goal.loss_unit,
             varied_keys(arms),
             results,
             points,
@@ -133,6 +143,8 @@ def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings
             len(results),
             directory.trained,
             comparable,
+            goal.metric,
+            goal.target,
         )
         if hosts.is_leader():
             write_study(found, design, study)
