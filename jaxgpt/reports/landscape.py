@@ -64,9 +64,11 @@ def draw_against(key: str, arms: dict[str, list[Point]], goal: Goal, best: Point
         [(goal.mean(p), goal.spread(p) or 0) for p in scored if (goal.mean(p) or 0) <= high]
     ).T
     best = best if best in placed and best in scored else None
-    reach = np.minimum(spreads, high / 4)
+    reach = np.minimum(spreads, high / 4) if goal.is_loss else spreads
     margin = padding((means - reach).min(), (means + reach).max())
     bottom, top = (means - reach).min() - margin, (means + reach).max() + margin
+    if goal.target:
+        bottom = max(bottom, 0)
     if goal.is_share:
         bottom, top, margin = -0.04, 1.04, 0.04
     # Points that cannot be placed by their score go in a strip along the worse edge.

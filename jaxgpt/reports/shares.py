@@ -37,7 +37,7 @@ def log_band(lines: list[Line]) -> Band:
 
 def levels_off_early(bands: list[Band], last: float) -> bool:
     ends = [line.steps[line.median >= 0.95] for line in bands]
-    return last >= 100 and any(len(steps) and steps[0] <= EARLY * last for steps in ends)
+    return bool(last >= 100) and any(len(steps) and steps[0] <= EARLY * last for steps in ends)
 
 
 def draw_shares(series: list[Series], caption: str) -> list[Picture]:

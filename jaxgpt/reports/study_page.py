@@ -66,7 +66,9 @@ def best_point(view: StudyView) -> Finding:
         detail = "Lower optim.lr, or set optim.clip."
         return Finding("diverged", "Every point has a diverged run, so none is best.", detail)
     if not study.comparable:
-        return Finding("no result", "The validation text differs, so no point is best.")
+        return Finding(
+            "no result", "The validation text or tokenizer differs, so no point is best."
+        )
     if best is None:
         return Finding("no result", "No validation loss was measured, so no point is best.")
     goal = study.goal.without_target if best.missed else study.goal

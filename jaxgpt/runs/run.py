@@ -149,8 +149,7 @@ class Run:
             prompts=prompts,
         )
         if self.known is not None and not answers:
-            tidied = {prompt: self.tokenizer.tidy(prompt) for prompt in prompts or [sample.prompt]}
-            prints = fingerprints([tidied[one.prompt] + one.text for one in samples])
+            prints = fingerprints([one.prompt + one.text for one in samples])
             nearest = self.known.take(np.searchsorted(self.known, prints), mode="clip")
             for one, new in zip(samples, (nearest != prints).tolist(), strict=True):
                 one.new = new

@@ -124,8 +124,8 @@ def continue_batch(
     numbers: NDArray | None,
 ) -> list[Continuation]:
     """One prompt for all samples, or one for each."""
-    given = [prompt for prompt, _ in prompts]
-    tidied, stop_text = list(map(tokenizer.tidy, given)), tokenizer.tidy(config.sample.stop)
+    tidied = [tokenizer.tidy(prompt) for prompt, _ in prompts]
+    stop_text = tokenizer.tidy(config.sample.stop)
     end = tokenizer.boundary if config.data.mode == "lines" else None
 
     def text_of(ids: list[int], before: str) -> str:
@@ -160,8 +160,8 @@ def continue_batch(
     with uncollected():
         spans = map(slice, [0, *ends], ends)
         samples = [
-            Continuation(text_of(own := ids[span], before), own, probs[span], None, prompt)
-            for span, before, prompt in zip(spans, cycle(tidied), cycle(given))
+            Continuation(text_of(own := ids[span], prompt), own, probs[span], None, prompt)
+            for span, prompt in zip(spans, cycle(tidied))
         ]
     if stop_text:
         for sample in samples:  # The last token may run on past the stop text.

@@ -13,8 +13,9 @@ ALPHA = 0.05
 POWER = 0.8
 MAX_SEEDS = 100_000
 MAX_EXACT_RANKS = 50
-# With fewer, seeds that fall into two groups pass the t test or the sign test too often.
-MIN_COARSE_SIGNS = 8
+# With fewer seeds, flipping signs cannot give a small p; with more, the t test holds by itself.
+FLIPPED_SEEDS = range(8, 41)
+FLIP_BITS = 14
 
 
 class Paired(NamedTuple):
@@ -56,11 +57,26 @@ def coarse_test(differences: NDArray) -> Paired:
     Differences that happen to be equal have no spread, which the t test takes for certainty.
     """
     n = len(differences)
-    found = paired_test(differences) if n >= MIN_COARSE_SIGNS else t_test(differences)
-    found = found._replace(p=max(found.p, all_or_nothing(n)))
-    if np.ptp(differences) < 1e-12 or all_or_nothing(n) >= ALPHA:
-        return found._replace(low=None, high=None)
-    return found
+    if n < FLIPPED_SEEDS.start:
+        found = t_test(differences)
+    else:
+        found = paired_test(differences)
+    p = max(found.p, all_or_nothing(n), flip_test(differences) if n in FLIPPED_SEEDS else 0)
+    if np.ptp(differences) < 1e-12 or found.p < ALPHA <= p:  # The interval would claim too much.
+        found = found._replace(low=None, high=None)
+    return found._replace(p=p)
+
+
+def flip_test(differences: NDArray) -> float:
+    """The share of all choices of signs, or of a sample of them, that give as large a sum."""
+    n = len(differences)
+    if n <= FLIP_BITS:
+        flips = np.arange(2**n)[:, None] >> np.arange(n) & 1
+    else:
+        flips = np.random.default_rng(0).integers(2, size=(2**FLIP_BITS, n))
+        flips[0] = 0
+    sums = np.abs((1 - 2 * flips) @ differences)
+    return float(np.mean(sums >= sums[0] * (1 - 1e-9)))
 
 
 def all_or_nothing(n: int) -> float:

@@ -232,7 +232,8 @@ class Study(Struct, frozen=True):
 
     def curves(self, results: list[Result], points: int = CURVE_POINTS) -> list[Curves]:
         """The curves of each result, with at most so many `points` from training steps."""
-        cohorts, found = study_directory(Path(self.path)) / "cohorts", {}
+        cohorts = study_directory(Path(self.path)) / "cohorts"
+        found: dict[tuple[str, int], Curves] = {}
         for cohort, members in itertools.groupby(sorted(results, key=COHORT), COHORT):
             stored = read_arrays(cohorts / cohort / "curves.npz")
             found |= {(cohort, r.member): member_curves(stored, r, points) for r in members}

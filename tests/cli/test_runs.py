@@ -73,7 +73,8 @@ def test_sample(cli, run):
 def test_eval(cli, run):
     assert cli("eval", run.path, "--json").json["loss"] == run.valid_loss
     test = cli("eval", run.path, "--split", "test", "--json").json
-    assert test == run.evaluate(split="test")._asdict() and test["loss"] != run.valid_loss
+    found = run.evaluate(split="test")
+    assert test == found._asdict() | {"accuracy": found.accuracy} and test["loss"] != run.valid_loss
     Path("two.txt").write_text("anna\r\n\r\nbo\r\n")
     assert cli("eval", run.path, "two.txt", "--json").json["tokens"] == 8
 
