@@ -14,7 +14,7 @@ POWER = 0.8
 MAX_SEEDS = 100_000
 MAX_EXACT_RANKS = 50
 # With fewer seeds, flipping signs cannot give a small p; with more, the t test holds by itself.
-FLIPPED_SEEDS = range(8, 41)
+FLIPPED_SEEDS = range(7, 41)
 FLIP_BITS = 14
 
 
@@ -57,14 +57,15 @@ def coarse_test(differences: NDArray) -> Paired:
     Differences that happen to be equal have no spread, which the t test takes for certainty.
     """
     n = len(differences)
-    if n < FLIPPED_SEEDS.start:
-        found = t_test(differences)
-    else:
-        found = paired_test(differences)
+    found = t_test(differences) if n < FLIPPED_SEEDS.start else paired_test(differences)
     p = max(found.p, all_or_nothing(n), flip_test(differences) if n in FLIPPED_SEEDS else 0)
     if np.ptp(differences) < 1e-12 or found.p < ALPHA <= p:  # The interval would claim too much.
         found = found._replace(low=None, high=None)
     return found._replace(p=p)
+
+
+def least_coarse_p(n: int) -> float:
+    return 2.0 ** (1 - n) if n in FLIPPED_SEEDS else all_or_nothing(n)
 
 
 def flip_test(differences: NDArray) -> float:

@@ -15,6 +15,7 @@ from jaxgpt.studies.paired import (
     all_or_nothing,
     coarse_test,
     holm,
+    least_coarse_p,
     paired_test,
     rank_test,
     seeds_to_settle,
@@ -108,7 +109,7 @@ def verdict(
         if family > 1:
             reason += f", allowing for {family} comparisons"
         if needed := seeds_to_settle(gaps, family):
-            while not goal.is_loss and family * all_or_nothing(needed) >= ALPHA:
+            while not goal.is_loss and family * least_coarse_p(needed) >= ALPHA:
                 needed += 1
             reason += f"; a fresh block of about {needed} seeds would probably settle it"
         else:

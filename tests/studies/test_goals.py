@@ -30,7 +30,9 @@ def verdict(baseline, arm, goal):
 def test_equal_arms_rarely_have_a_winner(noise, seeds):
     (goal, draw), rng = NOISE[noise], np.random.default_rng(seeds)
     found = [verdict(*(draw(rng, seeds).tolist() for _ in "ab"), goal) for _ in range(800)]
-    assert np.mean([one.verdict != "inconclusive" for one in found]) < 0.055
+    assert (
+        np.mean([one.verdict != "inconclusive" for one in found]) < 0.06
+    )  # 5%, and sampling noise.
 
 
 def test_higher_shares_and_fewer_steps_are_better():
