@@ -13,6 +13,9 @@ ALPHA = 0.05
 POWER = 0.8
 MAX_SEEDS = 100_000
 MAX_EXACT_RANKS = 50
+# With fewer seeds, flipping signs cannot give a small p; with more, the t test holds by itself.
+FLIPPED_SEEDS = range(7, 41)
+FLIP_BITS = 14
 
 
 class Paired(NamedTuple):
@@ -46,6 +49,43 @@ def paired_test(differences: NDArray) -> Paired:
     if p >= unanimous and n <= 20:
         p += unanimous * float(np.mean(unanimous_noise(n) > p))
     return found._replace(p=p)
+
+
+def coarse_test(differences: NDArray) -> Paired:
+    """For shares and counts of steps, which often take only a few values.
+
+    Differences that happen to be equal have no spread, which the t test takes for certainty.
+    """
+    n = len(differences)
+    found = t_test(differences) if n < FLIPPED_SEEDS.start else paired_test(differences)
+    p = max(found.p, all_or_nothing(n), flip_test(differences) if n in FLIPPED_SEEDS else 0)
+    if np.ptp(differences) < 1e-12 or found.p < ALPHA <= p:  # The interval would claim too much.
+        found = found._replace(low=None, high=None)
+    return found._replace(p=p)
+
+
+def least_coarse_p(n: int) -> float:
+    return 2.0 ** (1 - n) if n in FLIPPED_SEEDS else all_or_nothing(n)
+
+
+def flip_test(differences: NDArray) -> float:
+    """The share of all choices of signs, or of a sample of them, that give as large a sum."""
+    n = len(differences)
+    if n <= FLIP_BITS:
+        flips = np.arange(2**n)[:, None] >> np.arange(n) & 1
+    else:
+        flips = np.random.default_rng(0).integers(2, size=(2**FLIP_BITS, n))
+        flips[0] = 0
+    sums = np.abs((1 - 2 * flips) @ differences)
+    return float(np.mean(sums >= sums[0] * (1 - 1e-9)))
+
+
+def all_or_nothing(n: int) -> float:
+    """Barnard's p for one side failing on all `n` seeds and the other on none.
+
+    Equal arms do this most often if each fails half of the time.
+    """
+    return 2 * 0.25**n
 
 
 def t_test(differences: NDArray) -> Paired:
