@@ -16,6 +16,7 @@ log = logging.getLogger("jaxgpt")
 # A JSON array is parsed whole, and so is a line of JSON or a cell.
 MAX_RECORD = 2**28
 USUAL_FIELDS = ("text", "prompt")
+USUAL_HEADERS = (*USUAL_FIELDS, "name", "names", "word", "words", "sentence", "title", "content")
 
 Row = tuple[str, Sequence[object]]
 """Where it stands, with the value of its text and, if one is asked for, of its answer."""
@@ -99,7 +100,11 @@ def is_title(cell: str, below: list[str]) -> bool:
     rows = [line for line in below if line.strip()] or [""]
     wider = any(all(width(row, delimiter) > 1 for row in rows) for delimiter in ",;\t")
     set_apart = " " in cell and not all(map(str.strip, below[:3]))
-    return wider or set_apart or not cell[0].isalnum()
+    # The next row is the header if it is a usual one, or a word that the title repeats.
+    second = rows[0].strip(' \t\r\n"').lower()
+    words = cell.lower().split()
+    named = len(words) > 1 and (second in USUAL_HEADERS or {second, f"{second}s"} & set(words))
+    return wider or set_apart or bool(named) or not cell[0].isalnum()
 
 
 def csv_rows(path: Path, encoding: str, fields: Fields) -> Iterator[Row]:

@@ -94,6 +94,8 @@ def test_any_table_reads_back(cells, delimiter):
 BAD = {
     "title.csv": ("My names\n" + table(ROWS[:1] + ROWS[5:], delimiter=";"), {}, "line 1 .* title"),
     "report.csv": ("My names\n\nname\nanna", {}, "line 1 .* title"),
+    "titled.csv": ("Exported today\ntext\nanna", {}, "line 1 .* title"),
+    "echo.csv": ("Rivers of Europe\nRiver\nRhine", {}, "line 1 .* title"),
     "comment.csv": ("# Exported\nname\nanna", {}, "line 1 .* title"),
     "padded.csv": ("My names,\n" + table(ROWS), {"field": "name"}, "line 1 .* title"),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,lee, anna', {"mode": "stream"}, "line 4 .* 3 cells"),
