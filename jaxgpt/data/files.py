@@ -27,6 +27,9 @@ from jaxgpt.errors import UserError
 
 log = logging.getLogger("jaxgpt")
 
+# The share of examples that may be unanswerable, as by chance in a large list.
+MOST_CLASHES = 0.01
+
 
 def reader_of(data: Data, tokenizer: Tokenizer | None, other: str | None = None) -> Reader:
     return Reader.of(data, other)._replace(tidy=tokenizer.tidy if tokenizer else tidy)
@@ -89,6 +92,31 @@ def note_overlap(name: str, held_out: Sequence[str], training: Sequence[str]) ->
         )
 
 
+def check_prompt_ends(examples: Sequence[Example]) -> None:
+    """If a prompt and the start of its answer spell another prompt, no model gets both right."""
+    by_prompt = {example.prompt: example for example in examples}
+    ends = {prompt[-1] for prompt in by_prompt}
+    clashes = [
+        (other, one)
+        for one in examples
+        if not ends.isdisjoint(one.answer)
+        for length, letter in enumerate(one.answer, 1)
+        if letter in ends and (other := by_prompt.get(one.prompt + one.answer[:length]))
+        if other.answer != one.answer[length:]
+    ]
+    if not clashes:
+        return
+    other, one = clashes[0]
+    message = (
+        f"the prompt {other.prompt!r:.40} in {other.place} reads like {one.prompt!r:.40} in "
+        f"{one.place} with the start of its answer, so no model can get both right (such pairs: "
+        f"{len(clashes):,}); end every prompt with a mark, such as ="
+    )
+    if len(clashes) > MOST_CLASHES * len(examples):
+        raise UserError(message)
+    log.warning("%s.", message[0].upper() + message[1:])
+
+
 def load_text(data: Data, tokenizer: Tokenizer | None, any_lines: bool) -> Dataset:
     content = read_content(data, tokenizer, any_lines)
     parts: list[str | list[str]]
@@ -120,6 +148,8 @@ def load_examples(data: Data, tokenizer: Tokenizer | None) -> Dataset:
         parts[SPLITS.index(name)] = part = read_examples(data, tokenizer, source)
         sources.append(part)
         note_overlap(name, *([example.prompt for example in own] for own in (part, parts[0])))
+    if data.tokenizer in ("char", "byte"):  # Longer tokens may show where a prompt ends.
+        check_prompt_ends([example for own in sources for example in own])
     texts = ["\n".join(text for example in own for text in example[:2]) for own in sources]
     training = (text for example in parts[0] for text in example[:2])
     tokenizer = tokenizer or fit_tokenizer(data, "\n".join(texts), training)
