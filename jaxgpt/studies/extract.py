@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 from numpy.typing import NDArray
 
+from jaxgpt.config import override
 from jaxgpt.data.load import load_dataset
 from jaxgpt.engine.progress import Stretch
 from jaxgpt.engine.replay import Rehearsals
@@ -15,6 +16,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.parts import resolved
 from jaxgpt.runs.directory import read_manifest
 from jaxgpt.runs.history import MetricsFile
+from jaxgpt.runs.own_data import keep_data
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
 from jaxgpt.storage.arrays import read_arrays
@@ -90,6 +92,8 @@ def extract(study: str | Path, run: str | None = None, *, out: str | Path) -> Ru
         raise UserError(f"{study} has no run {run!r}; take one from the run column of results.csv")
     cohort, index = places[run]
     config = cohort.configs()[index]
+    kept = keep_data(config, path, copy=False)  # The study may have moved, with its data.
+    config = override(config, {key: file for key, file in kept.items() if Path(file).exists()})
     dataset = load_dataset(config, any_lines=True)
     if dataset.digest != cohort.data_hash:
         raise UserError(f"{config.data.path} has changed since the study trained on it; restore it")

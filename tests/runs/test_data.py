@@ -38,7 +38,9 @@ def test_a_study_keeps_its_python_data_and_hands_it_to_an_extracted_run():
     study = {"preset": "microgpt", "set": SMALL, "data": [p for p, _ in PAIRS], "report": False}
     assert [jaxgpt.sweep(out="study", **study).trained for _ in range(2)] == [1, 0]
     loss = jaxgpt.extract("study", out="run").valid_loss
-    shutil.rmtree("study")
+    Path("study").rename("moved")
+    assert jaxgpt.extract("moved", out="other").valid_loss == loss
+    shutil.rmtree("moved")
     assert jaxgpt.load("run").evaluate().loss == pytest.approx(loss, abs=1e-5)
 
 
