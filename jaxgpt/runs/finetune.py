@@ -19,7 +19,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.model.init import check_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import declared_options
-from jaxgpt.runs.configure import model_source
+from jaxgpt.runs.configure import ANSWERS, model_source
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.run import load
 
@@ -47,13 +47,14 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         raise UserError(f"{init} has no data of its own; name a file to train on")
     parent = directory.config()
     config = Config(data=parent.data, model=parent.model, sample=parent.sample)
-    # The options of the parent's loss and optimizer stay behind with them.
-    options = tuple(item for item in parent.model.options if item[0] in declared_options(config))
-    config = replace(config, model=replace(parent.model, options=options))
-    if not is_same_text(changes.get("data.path", parent.data.path), directory):
+    other_task = changes.get("data.task", parent.data.task) != parent.data.task
+    if other_task or not is_same_text(changes.get("data.path", parent.data.path), directory):
         # The parent's splits and encoding say nothing about another text.
         kept = {key: getattr(parent.data, key) for key in ("mode", "tokenizer", "vocab_size")}
-        config = override(config, data=Data(**kept))
+        config = override(config, data=Data(**kept, **answer_settings(parent.data, changes)))
+    # The options of the parent's loss, optimizer and task stay behind with them.
+    options = tuple(item for item in parent.model.options if item[0] in declared_options(config))
+    config = replace(config, model=replace(parent.model, options=options))
     if is_corpus(changes.get("data.path")):
         # Opening the folder compares its tokenizer with the inherited one, whatever their names.
         changes = {key: value for key, value in changes.items() if key not in TOKENIZER_KEYS}
@@ -64,6 +65,15 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         config = gentle(override(config, RECIPE), changes)
     check_inherited(flatten(config) | changes, parent, init)
     return override(config, changes)
+
+
+def answer_settings(parent: Data, changes: dict[str, Any]) -> dict[str, Any]:
+    """Without them, a model of answers would be trained and scored on its prompts too."""
+    if any(changes.get(key) for key in ANSWERS) or changes.get("data.mode") == "stream":
+        return {}
+    if parent.answer_field and "data.answer_field" not in changes:
+        return {"field": parent.field, "answer_field": parent.answer_field}
+    return {"answer_after": parent.answer_after}
 
 
 def is_same_text(path: str | tuple[str, ...], parent: RunDirectory) -> bool:

@@ -44,6 +44,24 @@ def test_a_study_keeps_its_python_data_and_hands_it_to_an_extracted_run():
     assert jaxgpt.load("run").evaluate().loss == pytest.approx(loss, abs=1e-5)
 
 
+def test_a_fine_tune_goes_on_scoring_answers_unless_told_otherwise():
+    for name in "ab":
+        Path(name).write_text("".join(f"{prompt}{answer}\n" for prompt, answer in PAIRS))
+    lines = {"data.path": "a", "data.answer_after": "="}
+    jaxgpt.train(jaxgpt.override(CONFIG, lines), "run", stop_at=0)
+    assert jaxgpt.configure("b", init="run").data.answer_after == "="
+    assert not jaxgpt.configure("b", {"data.answer_after": ""}, init="run").data.has_answers
+    assert jaxgpt.configure("b.csv", {"data.answer_field": "a"}, init="run").data.has_answers
+    assert jaxgpt.configure(None, {"data.task": "addition"}, init="run").data.task
+
+
+def test_a_fine_tune_on_a_file_leaves_the_options_of_a_task_behind():
+    task = {"data.task": "addition", "options.digits": 1}
+    jaxgpt.train(jaxgpt.override(CONFIG, task), "run", stop_at=0)
+    assert jaxgpt.configure(init="run").model.options
+    assert not jaxgpt.configure("b", {"data.answer_after": "="}, init="run").model.options
+
+
 def test_ids_are_a_stream_whose_end_is_held_out():
     dataset = dataset_of({"train": np.arange(300, 400), "test": [7, 999]})
     assert dataset.train.tokens.tolist() == list(range(300, 395))
