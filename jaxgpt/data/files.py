@@ -1,7 +1,8 @@
 """From the files that a config names to a dataset: read, split, fit a tokenizer, encode."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from jaxgpt.data.corpus import is_corpus, open_corpus
 from jaxgpt.data.dataset import (
     SPLITS,
     Dataset,
+    Item,
     Split,
     data_hash,
     fingerprints,
@@ -22,7 +24,7 @@ from jaxgpt.data.dataset import (
 from jaxgpt.data.ids import is_ids, load_ids, read_ids
 from jaxgpt.data.reading import END, tidy
 from jaxgpt.data.sources import Example, Reader
-from jaxgpt.data.tokenizers import Tokenizer, fit_tokenizer, fixed_tokenizer
+from jaxgpt.data.tokenizers import CharTokenizer, Tokenizer, fit_tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
 
 log = logging.getLogger("jaxgpt")
@@ -68,8 +70,42 @@ def load_split(data: Data, tokenizer: Tokenizer, source: str) -> Split:
     if data.task:
         raise UserError("this run's examples come from data.task; score a split, not a file")
     if data.has_answers:
-        return tokenize_examples(read_examples(data, tokenizer, source), tokenizer)
-    return tokenize(read_content(data, tokenizer, other=source), tokenizer)
+        examples = read_examples(data, tokenizer, source)
+        texts = [example.prompt + example.answer for example in examples]
+        return tokenize_examples(readable(examples, texts, tokenizer, "examples"), tokenizer)
+    content = read_content(data, tokenizer, other=source)
+    if isinstance(content, list):
+        return tokenize(readable(content, content, tokenizer, "items"), tokenizer)
+    if lacked := lacking([content], tokenizer):
+        rest = content.translate(dict.fromkeys(map(ord, lacked)))
+        content = rest if may_leave_out(content, rest, lacked, "characters") else content
+    return tokenize(content, tokenizer)
+
+
+def lacking(texts: Sequence[str], tokenizer: Tokenizer) -> set[str]:
+    if not isinstance(tokenizer, CharTokenizer):
+        return set()
+    return set().union(*texts) - {END, *tokenizer.pieces}
+
+
+def readable(
+    items: list[Item], texts: Sequence[str], tokenizer: Tokenizer, noun: str
+) -> list[Item]:
+    """Without the items whose text has a character that the model lacks."""
+    lacked = lacking(texts, tokenizer)
+    rest = list(itertools.compress(items, map(lacked.isdisjoint, texts)))
+    return rest if lacked and may_leave_out(items, rest, lacked, noun) else items
+
+
+def may_leave_out(whole: Sized, rest: Sized, lacked: set[str], noun: str) -> bool:
+    """A score of under half of a file is not that file's, so the tokenizer refuses it."""
+    if 2 * len(rest) < len(whole):
+        return False
+    log.warning(
+        "Left out: %d of the %d %s, since the model's vocabulary lacks %.60r.",
+        *(len(whole) - len(rest), len(whole), noun, "".join(sorted(lacked))),
+    )
+    return True
 
 
 def load_corpus(data: Data, tokenizer: Tokenizer | None) -> Dataset:

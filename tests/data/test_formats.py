@@ -217,3 +217,21 @@ def test_a_file_to_score_has_its_own_format():
     for name, content in {"b.txt": "lee", "b.dat": "id,name\n1,lee", "b.json": '["lee"]'}.items():
         split = load_split(data, tokenizer, write(name, content))
         assert tokenizer.decode(split.tokens) == "\nlee\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"mode": "stream"}, "a=b\nb=a\n=a\n"),
+        ({}, "\na=b\nb=a\n"),
+        ({"answer_after": "="}, "\na=b\nb=a\n"),
+    ],
+)
+def test_a_file_is_scored_without_the_characters_that_a_model_lacks(settings, kept, caplog):
+    data = Data(write("a.txt", "a=b\n"), valid=0, test=0, **settings)
+    tokenizer = jaxgpt.load_dataset(data).tokenizer
+    split = load_split(data, tokenizer, write("b.txt", "a=b\nb=a\né=a\n"))
+    assert tokenizer.decode(split.tokens) == kept
+    assert "Left out: 1 of" in caplog.text and "'é'" in caplog.text
+    with pytest.raises(jaxgpt.UserError, match="'é' is not in the model's vocabulary"):
+        load_split(data, tokenizer, write("c.txt", "éé=éé"))
