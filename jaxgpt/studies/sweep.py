@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from jaxgpt.accel import hosts
 from jaxgpt.accel.memory import check_fits
-from jaxgpt.config import Settings, flatten
+from jaxgpt.config import Config, Settings, flatten, override
+from jaxgpt.data.tasks.table import TASKS
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import PLACEMENT
 from jaxgpt.studies.design import Candidate, Design, check_count, read_design
@@ -54,6 +55,8 @@ def all_jobs(
     check_fits(max(run_bytes(job.resolved, job.dataset) for job in structures))
     check_options(arms, jobs)
     check_distinct(jobs)
+    if phase == "sweep":
+        check_test_options(jobs)
     goal_of(jobs)
     return jobs
 
@@ -69,6 +72,21 @@ def check_distinct(jobs: Sequence[Job]) -> None:
                 raise UserError(
                     f"some runs differ only in {', '.join(idle)}, which a study does not measure; "
                     "give it one value, and compare such settings with train"
+                )
+
+
+def check_test_options(jobs: Sequence[Job]) -> None:
+    """A sweep scores no test, so such runs would show one validation score for every setting."""
+    first: dict[Config, Config] = {}
+    for config in (job.config for job in jobs if job.config.data.task):
+        own = TASKS[config.data.task].options
+        tests = [name for name in own if name.startswith("test_") and name[5:] in own]
+        twin = first.setdefault(override(config, options=dict.fromkeys(tests, 0)), config)
+        for name in tests:
+            if config.options.get(name) != twin.options.get(name):
+                raise UserError(
+                    f"some runs differ only in options.{name}, and a sweep does not score the "
+                    f"test; vary options.valid_{name[5:]}, or give eval --options.{name[5:]}"
                 )
 
 

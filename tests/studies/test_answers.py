@@ -60,3 +60,9 @@ def test_a_curve_goes_on_after_its_first_seed_reaches_the_target():
 
     series = Series("a", [curves(0, 1), curves(0, 0, 0, 1)], 0, [True, True])
     assert series.band("valid_accuracy").median.tolist() == [0, 0.5, 0.5, 1]
+
+
+def test_a_sweep_refuses_to_vary_only_the_test_which_it_never_scores():
+    with pytest.raises(jaxgpt.UserError, match=r"options\.test_pairs.*options\.valid_pairs"):
+        jaxgpt.preview_sweep(set=TASK, grid={"options.test_pairs": [2, 3]})
+    assert jaxgpt.preview_sweep(set=TASK, grid={"options.valid_pairs": [2, 3]}).to_train == 2
