@@ -1,7 +1,8 @@
 """From the files that a config names to a dataset: read, split, fit a tokenizer, encode."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from jaxgpt.data.corpus import is_corpus, open_corpus
 from jaxgpt.data.dataset import (
     SPLITS,
     Dataset,
+    Item,
     Split,
     data_hash,
     fingerprints,
@@ -22,10 +24,13 @@ from jaxgpt.data.dataset import (
 from jaxgpt.data.ids import is_ids, load_ids, read_ids
 from jaxgpt.data.reading import END, tidy
 from jaxgpt.data.sources import Example, Reader
-from jaxgpt.data.tokenizers import Tokenizer, fit_tokenizer, fixed_tokenizer
+from jaxgpt.data.tokenizers import CharTokenizer, Tokenizer, fit_tokenizer, fixed_tokenizer
 from jaxgpt.errors import UserError
 
 log = logging.getLogger("jaxgpt")
+
+# The share of examples that may be unanswerable, as by chance in a large list.
+MOST_CLASHES = 0.01
 
 
 def reader_of(data: Data, tokenizer: Tokenizer | None, other: str | None = None) -> Reader:
@@ -65,8 +70,42 @@ def load_split(data: Data, tokenizer: Tokenizer, source: str) -> Split:
     if data.task:
         raise UserError("this run's examples come from data.task; score a split, not a file")
     if data.has_answers:
-        return tokenize_examples(read_examples(data, tokenizer, source), tokenizer)
-    return tokenize(read_content(data, tokenizer, other=source), tokenizer)
+        examples = read_examples(data, tokenizer, source)
+        texts = [example.prompt + example.answer for example in examples]
+        return tokenize_examples(readable(examples, texts, tokenizer, "examples"), tokenizer)
+    content = read_content(data, tokenizer, other=source)
+    if isinstance(content, list):
+        return tokenize(readable(content, content, tokenizer, "items"), tokenizer)
+    if lacked := lacking([content], tokenizer):
+        rest = content.translate(dict.fromkeys(map(ord, lacked)))
+        content = rest if may_leave_out(content, rest, lacked, "characters") else content
+    return tokenize(content, tokenizer)
+
+
+def lacking(texts: Sequence[str], tokenizer: Tokenizer) -> set[str]:
+    if not isinstance(tokenizer, CharTokenizer):
+        return set()
+    return set().union(*texts) - {END, *tokenizer.pieces}
+
+
+def readable(
+    items: list[Item], texts: Sequence[str], tokenizer: Tokenizer, noun: str
+) -> list[Item]:
+    """Without the items whose text has a character that the model lacks."""
+    lacked = lacking(texts, tokenizer)
+    rest = list(itertools.compress(items, map(lacked.isdisjoint, texts)))
+    return rest if lacked and may_leave_out(items, rest, lacked, noun) else items
+
+
+def may_leave_out(whole: Sized, rest: Sized, lacked: set[str], noun: str) -> bool:
+    """A score of under half of a file is not that file's, so the tokenizer refuses it."""
+    if 2 * len(rest) < len(whole):
+        return False
+    log.warning(
+        "Left out: %d of the %d %s, since the model's vocabulary lacks %.60r.",
+        *(len(whole) - len(rest), len(whole), noun, "".join(sorted(lacked))),
+    )
+    return True
 
 
 def load_corpus(data: Data, tokenizer: Tokenizer | None) -> Dataset:
@@ -87,6 +126,31 @@ def note_overlap(name: str, held_out: Sequence[str], training: Sequence[str]) ->
             "%d of the %d items in data.%s are also trained on, which flatters its scores.",
             *(count, len(held_out), name),
         )
+
+
+def check_prompt_ends(examples: Sequence[Example]) -> None:
+    """If a prompt and the start of its answer spell another prompt, no model gets both right."""
+    by_prompt = {example.prompt: example for example in examples}
+    ends = {prompt[-1] for prompt in by_prompt}
+    clashes = [
+        (other, one)
+        for one in examples
+        if not ends.isdisjoint(one.answer)
+        for length, letter in enumerate(one.answer, 1)
+        if letter in ends and (other := by_prompt.get(one.prompt + one.answer[:length]))
+        if other.answer != one.answer[length:]
+    ]
+    if not clashes:
+        return
+    other, one = clashes[0]
+    message = (
+        f"the prompt {other.prompt!r:.40} in {other.place} reads like {one.prompt!r:.40} in "
+        f"{one.place} with the start of its answer, so no model can get both right (such pairs: "
+        f"{len(clashes):,}); end every prompt with a mark, such as ="
+    )
+    if len(clashes) > MOST_CLASHES * len(examples):
+        raise UserError(message)
+    log.warning("%s.", message[0].upper() + message[1:])
 
 
 def load_text(data: Data, tokenizer: Tokenizer | None, any_lines: bool) -> Dataset:
@@ -120,6 +184,8 @@ def load_examples(data: Data, tokenizer: Tokenizer | None) -> Dataset:
         parts[SPLITS.index(name)] = part = read_examples(data, tokenizer, source)
         sources.append(part)
         note_overlap(name, *([example.prompt for example in own] for own in (part, parts[0])))
+    if data.tokenizer in ("char", "byte"):  # Longer tokens may show where a prompt ends.
+        check_prompt_ends([example for own in sources for example in own])
     texts = ["\n".join(text for example in own for text in example[:2]) for own in sources]
     training = (text for example in parts[0] for text in example[:2])
     tokenizer = tokenizer or fit_tokenizer(data, "\n".join(texts), training)

@@ -94,6 +94,8 @@ def test_any_table_reads_back(cells, delimiter):
 BAD = {
     "title.csv": ("My names\n" + table(ROWS[:1] + ROWS[5:], delimiter=";"), {}, "line 1 .* title"),
     "report.csv": ("My names\n\nname\nanna", {}, "line 1 .* title"),
+    "titled.csv": ("Exported today\ntext\nanna", {}, "line 1 .* title"),
+    "echo.csv": ("Rivers of Europe\nRiver\nRhine", {}, "line 1 .* title"),
     "comment.csv": ("# Exported\nname\nanna", {}, "line 1 .* title"),
     "padded.csv": ("My names,\n" + table(ROWS), {"field": "name"}, "line 1 .* title"),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,lee, anna', {"mode": "stream"}, "line 4 .* 3 cells"),
@@ -106,6 +108,7 @@ BAD = {
     "none.txt": ("1+1=2\n\n1+2", {"answer_after": "="}, "line 3 .* no '='"),
     "empty.txt": ("1+1=2\r\n1+2= \r\n", {"answer_after": "="}, "line 2 .* empty answer"),
     "null.jsonl": ('{"q": "x", "a": null}', {"answer_field": "a"}, "line 1 .* empty answer"),
+    "unmarked.csv": ("q,a\n1+1,2\n1+12,13", {"answer_field": "a"}, "line 3 .*line 2 .* mark"),
     "lines.csv": ('q,a\nx,1\n"y\nz",2', {"answer_field": "a"}, "line 3 .* break in its prompt"),
 }
 
@@ -214,3 +217,21 @@ def test_a_file_to_score_has_its_own_format():
     for name, content in {"b.txt": "lee", "b.dat": "id,name\n1,lee", "b.json": '["lee"]'}.items():
         split = load_split(data, tokenizer, write(name, content))
         assert tokenizer.decode(split.tokens) == "\nlee\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"mode": "stream"}, "a=b\nb=a\n=a\n"),
+        ({}, "\na=b\nb=a\n"),
+        ({"answer_after": "="}, "\na=b\nb=a\n"),
+    ],
+)
+def test_a_file_is_scored_without_the_characters_that_a_model_lacks(settings, kept, caplog):
+    data = Data(write("a.txt", "a=b\n"), valid=0, test=0, **settings)
+    tokenizer = jaxgpt.load_dataset(data).tokenizer
+    split = load_split(data, tokenizer, write("b.txt", "a=b\nb=a\né=a\n"))
+    assert tokenizer.decode(split.tokens) == kept
+    assert "Left out: 1 of" in caplog.text and "'é'" in caplog.text
+    with pytest.raises(jaxgpt.UserError, match="'é' is not in the model's vocabulary"):
+        load_split(data, tokenizer, write("c.txt", "éé=éé"))
