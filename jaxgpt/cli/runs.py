@@ -142,7 +142,8 @@ def show(samples: list["Continuation"], config: Config) -> str:
     separator = "\n" if config.data.mode == "lines" else "\n\n---\n"
 
     def line(sample: "Continuation") -> str:
-        text = sample.prompt + sample.text
+        arrow = " → " if config.data.answer_field and sample.prompt[-1:].isalnum() else ""
+        text = sample.prompt + arrow + sample.text
         if isinstance(sample, Answer) and not sample.right:
             text += f"  (expected {sample.expected.strip()})"
         return text

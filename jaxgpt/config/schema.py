@@ -53,6 +53,8 @@ class Data(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.valid_share + self.test_share >= 1:
             raise UserError("data.valid and data.test leave nothing to train on; lower them")
+        if self.task and (self.tokenizer != "char" or self.answer_after or self.answer_field):
+            raise UserError("data.task has its own tokens and answers; leave their settings out")
         if self.task and (self.path or self.held_out_files):
             raise UserError("data.task makes its own examples; leave out the task or the file")
         if "" in (self.valid, self.test):

@@ -152,15 +152,23 @@ def tokenize(part: str | list[str], tokenizer: Tokenizer) -> Split:
     return Split(tokens, np.flatnonzero(tokens == tokenizer.boundary), size)
 
 
-def tokenize_examples(examples: Sequence[Example], tokenizer: Tokenizer) -> Split:
+def needs_mark(prompt: str, tokenizer: Tokenizer, data: Data) -> bool:
+    """Whether a boundary follows it. Else `1+1` and its answer `2` would read like `1+12`."""
+    plain = tokenizer.kind in ("char", "byte", "word")  # To a pretrained model it would end a text.
+    return bool(data.answer_field) and plain and prompt[-1:].isalnum()
+
+
+def tokenize_examples(examples: Sequence[Example], tokenizer: Tokenizer, data: Data) -> Split:
     """A prompt is encoded without its answer, so its ids are those that sampling will see."""
     apart = tokenize([text for example in examples for text in example[:2]], tokenizer)
     assert apart.boundaries is not None
     inner, outer = apart.boundaries[1::2], apart.boundaries[::2]
-    boundaries = outer - np.arange(len(outer))
-    answers = np.stack([inner - np.arange(len(inner)), boundaries[1:]], axis=1)
+    joined = np.array([not needs_mark(one.prompt, tokenizer, data) for one in examples], bool)
+    removed = np.cumsum(joined)
+    boundaries = outer - np.append(0, removed)
+    answers = np.stack([inner + 1 - removed, boundaries[1:]], axis=1)
     size = sum(len(example.answer.encode()) + 1 for example in examples)
-    split = Split(np.delete(apart.tokens, inner), boundaries, size, answers)
+    split = Split(np.delete(apart.tokens, inner[joined]), boundaries, size, answers)
     return (
         split._replace(longest=examples[int(split.lengths.argmax())].place) if examples else split
     )

@@ -16,6 +16,7 @@ from jaxgpt.data.dataset import (
     Split,
     data_hash,
     fingerprints,
+    needs_mark,
     split_documents,
     split_stream,
     tokenize,
@@ -30,7 +31,7 @@ from jaxgpt.errors import UserError
 log = logging.getLogger("jaxgpt")
 
 # The share of examples that may be unanswerable, as by chance in a large list.
-MOST_CLASHES = 0.01
+MAX_CLASHES = 0.01
 
 
 def reader_of(data: Data, tokenizer: Tokenizer | None, other: str | None = None) -> Reader:
@@ -72,7 +73,7 @@ def load_split(data: Data, tokenizer: Tokenizer, source: str) -> Split:
     if data.has_answers:
         examples = read_examples(data, tokenizer, source)
         texts = [example.prompt + example.answer for example in examples]
-        return tokenize_examples(readable(examples, texts, tokenizer, "examples"), tokenizer)
+        return tokenize_examples(readable(examples, texts, tokenizer, "examples"), tokenizer, data)
     content = read_content(data, tokenizer, other=source)
     if isinstance(content, list):
         return tokenize(readable(content, content, tokenizer, "items"), tokenizer)
@@ -148,7 +149,7 @@ def check_prompt_ends(examples: Sequence[Example]) -> None:
         f"{one.place} with the start of its answer, so no model can get both right (such pairs: "
         f"{len(clashes):,}); end every prompt with a mark, such as ="
     )
-    if len(clashes) > MOST_CLASHES * len(examples):
+    if len(clashes) > MAX_CLASHES * len(examples):
         raise UserError(message)
     log.warning("%s.", message[0].upper() + message[1:])
 
@@ -184,12 +185,13 @@ def load_examples(data: Data, tokenizer: Tokenizer | None) -> Dataset:
         parts[SPLITS.index(name)] = part = read_examples(data, tokenizer, source)
         sources.append(part)
         note_overlap(name, *([example.prompt for example in own] for own in (part, parts[0])))
-    if data.tokenizer in ("char", "byte"):  # Longer tokens may show where a prompt ends.
-        check_prompt_ends([example for own in sources for example in own])
     texts = ["\n".join(text for example in own for text in example[:2]) for own in sources]
     training = (text for example in parts[0] for text in example[:2])
     tokenizer = tokenizer or fit_tokenizer(data, "\n".join(texts), training)
-    train, valid, test = (tokenize_examples(part, tokenizer) for part in parts)
+    if data.tokenizer in ("char", "byte"):  # Longer tokens may show where a prompt ends.
+        every = (example for own in sources for example in own)
+        check_prompt_ends([one for one in every if not needs_mark(one.prompt, tokenizer, data)])
+    train, valid, test = (tokenize_examples(part, tokenizer, data) for part in parts)
     digest = data_hash((2 * END).join([*texts, *data.held_out_files, "answers"]), tokenizer)
     known = np.sort(fingerprints([example.prompt + example.answer for example in parts[0]]))
     return Dataset(tokenizer, train, valid, test, digest, known)

@@ -30,9 +30,9 @@ class Example(NamedTuple):
     answer: list[int]
 
     def texts(self, tokenizer: Tokenizer) -> tuple[str, str]:
-        opened, closed = (x == tokenizer.boundary for x in (self.prompt[0], self.answer[-1]))
-        prompt = tokenizer.decode(self.prompt[opened:])
-        return prompt, tokenizer.decode(self.answer[: len(self.answer) - closed], prompt)
+        ids = ([token for token in part if token != tokenizer.boundary] for part in self)
+        prompt = tokenizer.decode(next(ids))
+        return prompt, tokenizer.decode(next(ids), prompt)
 
 
 class Answer(Continuation, gc=False):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config
+from jaxgpt.data.dataset import needs_mark
 from jaxgpt.data.reading import END
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
@@ -55,7 +56,8 @@ def encode_prompt(prompt: str, tokenizer: Tokenizer, config: Config) -> list[int
         raise UserError(
             "this model was trained on single lines; leave the newline out of the prompt"
         )
-    return [tokenizer.boundary or 0, *ids]
+    boundary = [tokenizer.boundary or 0]
+    return boundary + ids + boundary * needs_mark(tokenizer.tidy(prompt), tokenizer, config.data)
 
 
 def end_token(tokenizer: Tokenizer, config: Config) -> int | None:

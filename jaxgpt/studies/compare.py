@@ -88,7 +88,7 @@ def first_jobs(design: Design, arms: Sequence[Candidate], maker: JobMaker) -> li
     if len(datasets) > 1 and len({text_digest(d, d.test) for d in datasets}) > 1:
         raise UserError(
             "the arms would be scored on different test text; give them the same data.path, "
-            "data.mode, data.split, data.valid and data.test"
+            "data.mode, data.split, data.valid and data.test, or a task's options.test_NAME"
         )
     for arm in arms:
         if not same_validation_text(job for job in jobs if job.arm == arm.name):

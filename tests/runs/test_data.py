@@ -133,3 +133,14 @@ def test_format_1_goes_on_reading_records_and_separators_as_plain_text(cli):
         Path("corpus/train.bin").unlink()
         jaxgpt.prepare(["names.csv", "stories.txt"], "corpus", field="name", tokenizer="char")
         assert Path("corpus/train.bin").read_bytes() == before
+
+
+def test_a_prompt_without_a_mark_is_told_from_its_answer(cli):
+    Path("sums.csv").write_text("q,a\n1+1,2\n1+12,13\n1+2=,3\n")
+    data = ("--data.field", "q", "--data.answer-field", "a", "--data.valid", 0, "--data.test", 0)
+    train = ("train", "sums.csv", *data, "--preset", "microgpt", "--train.steps", 300)
+    assert cli(*train, "--sample.temperature", 0, "--out", "run").status == 0
+    assert cli("eval", "run", "--split", "train", "--json").json["exact_match"] == 1
+    prompts = [word for prompt in ("1+1", "1+12", "1+2=") for word in ("--prompt", prompt)]
+    assert cli("sample", "run", *prompts).out == "1+1 → 2\n1+12 → 13\n1+2=3\n"
+    assert set(cli("sample", "run").out.splitlines()) == {"1+1 → 2", "1+12 → 13", "1+2=3"}

@@ -79,9 +79,9 @@ class Maker:
         return UserError(f"data.task {self.name!r} {what}")
 
     def vocabulary(self) -> Tokenizer:
-        given = self.task.tokens
-        pieces = list(self.call(given) if callable(given) else given)
-        kind = CharTokenizer if all(len(piece) == 1 for piece in pieces) else WordTokenizer
+        given = self.call(self.task.tokens) if callable(self.task.tokens) else self.task.tokens
+        pieces = list(given)
+        kind = CharTokenizer if isinstance(given, str) else WordTokenizer
         odd = [piece for piece in pieces if list(kind.split(piece)) != [piece] or piece == "\n"]
         if odd or len(set(pieces)) < max(len(pieces), 1):
             raise self.fault("needs distinct tokens: characters, or runs of letters and digits")

@@ -36,6 +36,8 @@ def addition(key: Array, progress: Array, digits: int, curriculum: float) -> tup
 
     Over the first share `curriculum` of training, the operands grow from one digit to all.
     """
+    if digits < 1:
+        raise UserError("options.digits must be 1 or more")
     draws = jax.random.uniform(key, (2 * digits + 1,))
     grown = jnp.minimum(progress / max(curriculum, 1e-9), 1)
     length = jnp.where(
