@@ -15,6 +15,8 @@ from jaxgpt.accel.machine import core_count
 # Each device also sums the gradients and updates all the weights. These keep that worth its while.
 MIN_TOKENS = 96
 MIN_WORK = 2**23
+# What a token costs beside its products, as a number of parameters.
+TOKEN_WORK = 2**13
 MAX_COPIED_PARAMETERS = 2**23
 # XLA would end a process that is suspended for 40 seconds while its devices exchange gradients.
 PATIENCE = (
@@ -60,6 +62,6 @@ def divided() -> bool:
 
 def worthwhile(parameters: int, rows: int, tokens: float) -> int:
     """How many cores should share a pass of so many `rows` and `tokens`."""
-    limits = (tokens / MIN_TOKENS, tokens * parameters / MIN_WORK)
+    limits = (tokens / MIN_TOKENS, tokens * (parameters + TOKEN_WORK) / MIN_WORK)
     most = max(1, int(min(core_count(), MAX_COPIED_PARAMETERS / parameters, *limits)))
     return math.ceil(rows / math.ceil(rows / most))  # No more than shorten the longest share.

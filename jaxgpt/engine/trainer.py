@@ -1,6 +1,5 @@
 """The training loop: compiled stretches, with evaluation between them."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 import jax
 import msgspec
 import numpy as np
-import optax
 from numpy.typing import NDArray
 
 from jaxgpt.accel import memory
@@ -20,47 +18,21 @@ from jaxgpt.data.batches import row_width
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.engine.evaluation import Evaluator
 from jaxgpt.engine.feed import Feed, Feeder
+from jaxgpt.engine.members import choose, stacked, start
 from jaxgpt.engine.progress import MAX_WINDOW, Curves, Progress, Stretch, rank, reaches
 from jaxgpt.engine.stretch import run_stretch
 from jaxgpt.errors import UserError
 from jaxgpt.model.init import count_parameters, gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.parts import numbers_of, resolved, with_numbers, with_options
+from jaxgpt.parts import resolved
 from jaxgpt.training.recipe import Recipe
-from jaxgpt.training.step import State, initial_state
+from jaxgpt.training.step import State
 
 # Long enough to hide the host's work, short enough that Ctrl-C and the progress bar feel prompt.
 STRETCH_SECONDS = 0.5
 # A low guess at a machine's speed, which sizes the first stretch.
 GUESSED_FLOPS = 1e10
 SETTLING_STEPS = 32
-
-
-def start(recipe: Recipe, params: Params | None, *, layout: Layout) -> State:
-    """Made in place, so that no device ever holds all of a sharded state."""
-    begin = jax.vmap(initial_state, (0, None)) if recipe.seed.ndim else initial_state
-    return layout.keep_weights(begin(recipe, params))
-
-
-def choose(better: NDArray, new: Params, old: Params) -> Params:
-    """A copy of `new` for the members that are `better`, and of `old` for the others."""
-    return (jax.vmap(optax.tree.where) if better.ndim else optax.tree.where)(better, new, old)
-
-
-def stacked(config: Config, configs: Sequence[Config]) -> Recipe:
-    """One run's recipe, or a cohort's, whose numbers have an axis of members."""
-    recipe = Recipe.of(config)
-    if len(configs) == 1:
-        return recipe
-    own = [numbers_of(with_options(c).model) | numbers_of(c.optim) for c in configs]
-    numbers = {key: np.array([member[key] for member in own], np.float32) for key in own[0]}
-    return dataclasses.replace(
-        recipe,
-        model=with_numbers(recipe.model, numbers),
-        optim=with_numbers(recipe.optim, numbers),
-        seed=np.array([member.seed for member in configs], np.uint32),
-        steps=np.full(len(configs), recipe.steps),
-    )
 
 
 def check_measurable(config: Config, dataset: Dataset) -> None:

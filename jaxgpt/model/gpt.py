@@ -137,7 +137,9 @@ def forward(
         )
     else:
         layers = []
-        for depth, p in enumerate(blocks if isinstance(blocks, list) else unstack(blocks, model)):
+        for depth, p in enumerate(
+            blocks if isinstance(blocks, list) else unstack(blocks, model.layers)
+        ):
             x, own = step(x, (p, depth), tail if depth == model.layers - 1 else 0)
             layers.append(own)
         caches = caches and [(own["keys"], own["values"]) for own in layers]
@@ -160,11 +162,11 @@ def stack_layers(*parts: Array) -> Array:
     return jnp.stack([*parts[:-1], jnp.pad(parts[-1], missing) if np.any(missing) else parts[-1]])
 
 
-def unstack(blocks: Params, model: Model) -> list[Params]:
+def unstack(blocks: Params, layers: int) -> list[Params]:
     """Each layer's own parameters."""
     leaves, tree = jax.tree.flatten(blocks)
     parts = list(map(jnp.unstack, leaves))
-    return [jax.tree.unflatten(tree, [p[depth] for p in parts]) for depth in range(model.layers)]
+    return [jax.tree.unflatten(tree, [p[depth] for p in parts]) for depth in range(layers)]
 
 
 @numpy_rules

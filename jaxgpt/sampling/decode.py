@@ -42,8 +42,8 @@ Written = tuple[Array, Array]
 Memory = TypeVar("Memory")
 
 
-def by_layer(params: Params, model: Model) -> Params:
-    return params | {"blocks": unstack(params["blocks"], model)}
+def by_layer(params: Params, *, layers: int) -> Params:
+    return params | {"blocks": unstack(params["blocks"], layers)}
 
 
 def logits_at(index: ArrayLike) -> Callable[[Params, Array, Model], Array]:

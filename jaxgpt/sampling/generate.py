@@ -77,9 +77,8 @@ def generate(
     model = pinned(model)
     if uniforms is not None and np.shape(uniforms) != (sample.count, sample.length):
         raise UserError(f"uniforms must have the shape {(sample.count, sample.length)}")
-    writer = Writer(
-        Program(by_layer)(params, model), model, recent, sample, end, seed, uniforms, stop, numbers
-    )
+    params = Program(by_layer)(params, layers=model.layers)
+    writer = Writer(params, model, recent, sample, end, seed, uniforms, stop, numbers)
     within = min(sample.length, model.context - recent.shape[1] + 1)
     if can_cache(writer.params, model):
         writer.cached(within)
@@ -108,7 +107,7 @@ def groups(rows: NDArray, most: int, work: int) -> NDArray:
     least = 32 if 32 * work <= FREE_WORK else 1
     size = least if least > 1 and len(rows) <= 8 * least else round_up(len(rows), bits=3)
     size = max(min(size, most), 1)
-    return np.pad(rows, (0, -len(rows) % size), constant_values=-1).reshape(-1, size)
+    return np.append(rows, np.full(-len(rows) % size, -1)).reshape(-1, size)
 
 
 def write_each(write: Callable[[NDArray, bool], None], batches: NDArray, together: bool) -> None:
@@ -165,7 +164,8 @@ class Writer:
         model, known = self.model, self.prompt.shape[1] - 1
         shared = len(self.prompt) == 1
         size = min(span, max(64 if shared else 8, round_up(known)))
-        heads = np.pad(self.prompt[:, :-1], ((0, 0), (0, size - known)))
+        heads = np.zeros((len(self.prompt), size), np.int32)
+        heads[:, :known] = self.prompt[:, :-1]
 
         def write(rows: NDArray, busy: bool) -> None:
             tuning = Tuning.of(model, self.parameters, len(rows), busy)

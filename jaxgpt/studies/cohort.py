@@ -14,8 +14,9 @@ from jaxgpt.data.dataset import Dataset
 from jaxgpt.engine import replay
 from jaxgpt.engine.evaluation import Evaluator
 from jaxgpt.engine.leaks import check_for_leaks
+from jaxgpt.engine.members import stacked
 from jaxgpt.engine.progress import FIRST_STEPS, MAX_WINDOW, Curves, Progress, Stretch, weighable
-from jaxgpt.engine.trainer import Trainer, stacked
+from jaxgpt.engine.trainer import Trainer
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.runs.driver import Driver, Stale, verify

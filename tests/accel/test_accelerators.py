@@ -103,7 +103,7 @@ def test_the_step_and_the_sampler_lower_for_accelerators(names, patch, target, d
     config = jaxgpt.override(CONFIG, train={"dtype": dtype}, optim={"name": optimizer})
     trainer, model = Trainer([config], names), config.model
     assert trainer.tuning == Tuning()
-    params = jax.eval_shape(by_layer, trainer.shapes().params, model)
+    params = jax.eval_shape(lambda p: by_layer(p, layers=1), trainer.shapes().params)
     caches = jax.eval_shape(lambda p: prefill(p, model, None, rows=2, span=16), params)
     picking = Picking.of(jaxgpt.preset(sample={"top_k": 3}).sample, model.vocab_size)
     ids, one = np.zeros((2, 16), np.int32), np.int32(1)
