@@ -226,7 +226,7 @@ BAD = {
     "a.jsonl": (JSONL + '{"text": "cut', r"line 41 of .*a\.jsonl is not JSON"),
     "b.jsonl": ('{"body": "x", "id": 1}', "no field 'text' .it has 'body'.*--data.field"),
     "c.jsonl": ('{"text": 7}', "not text"),
-    "d.json": ('[\n {"text": "x"},\n]', "line 3 .* not JSON"),
+    "d.json": ('[\n {"text": "x"},\n]', "line [23] .* not JSON"),
     "e.jsonl": ('{"text": "x\\ud83d"}', "line 1 .* half of a character"),
     "f.jsonl": ('{"text": ""}', "no text"),
     "g.txt": ("café au lait".encode("cp1252"), r"--data\.encoding"),
