@@ -117,8 +117,9 @@ ONE_AT_A_TIME = threading.Lock()
 @functools.lru_cache(MAX_PROGRAMS)
 def _jitted(program: Program, static: tuple[tuple[str, Any], ...], signature: Any) -> Any:
     """JAX keeps a compiled program for as long as its function lives, so each gets its own."""
-    if _jitted.cache_info().misses % MAX_PROGRAMS == MAX_PROGRAMS - 1:
+    if (made := _jitted.cache_info().misses) % MAX_PROGRAMS == 0:
         cast(Any, layer).clear_cache()  # Its traces take a megabyte for each structure.
+    if made > MAX_PROGRAMS // 4:
         machine.release_free_memory()
 
     def function(*args: Any) -> Any:

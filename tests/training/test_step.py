@@ -2,6 +2,7 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -190,7 +191,7 @@ def test_a_batch_with_nothing_to_score_is_no_divergence_and_moves_no_weight():
 
 def test_a_pass_of_padding_does_not_spoil_a_term_that_is_a_mean():
     def mlp(p, x, model, scored):
-        return x, (x[..., 0] * (scored / scored.sum())).sum()
+        return x, jnp.square(x - x[..., 0].mean(where=scored)).mean()
 
     jaxgpt.register_mlp("mean", lambda model: {}, mlp)
     state = jaxgpt.init_state(jaxgpt.override(configure(), model={"mlp": "mean"}))
