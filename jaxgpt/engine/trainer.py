@@ -266,7 +266,8 @@ class Trainer:
                 member.best_step, better[index] = member.step if self.keeps_best else None, True
             if reaches(own, train.metric, train.target):
                 member.target_step = member.step
-                self.state = self.state._replace(diverged=self.layout.put_weights(self.ended()))
+        if train.target:
+            self.state = self.state._replace(diverged=self.layout.put_weights(self.ended()))
         if self.keeps_best and better.any():
             better = better.reshape(self.state.step.shape)
             self.best = Program(choose)(better, self.state.params, self.kept)

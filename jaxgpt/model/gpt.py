@@ -132,14 +132,12 @@ def forward(
 
     step = jax.checkpoint(step, static_argnums=2) if remat else step
     if model.layers > MAX_UNROLLED and not isinstance(blocks, list):
-        x, extras = lax.scan(
-            lambda x, inputs: step(x, inputs, 0), x, (blocks, jnp.arange(model.layers))
-        )
+        depths = jnp.arange(model.layers)
+        x, extras = lax.scan(lambda x, inputs: step(x, inputs, 0), x, (blocks, depths))
     else:
+        blocks = blocks if isinstance(blocks, list) else unstack(blocks, model.layers)
         layers = []
-        for depth, p in enumerate(
-            blocks if isinstance(blocks, list) else unstack(blocks, model.layers)
-        ):
+        for depth, p in enumerate(blocks):
             x, own = step(x, (p, depth), tail if depth == model.layers - 1 else 0)
             layers.append(own)
         caches = caches and [(own["keys"], own["values"]) for own in layers]
