@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from jaxgpt.config import flatten
 from jaxgpt.engine.progress import Progress
 from jaxgpt.reports.costs import Cost
-from jaxgpt.runs.directory import MANIFEST, RunDirectory
+from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.history import MetricsFile
-from jaxgpt.storage.files import read_json
 from jaxgpt.studies.curves import Curves, block_means, is_validation
 from jaxgpt.studies.results import Values
 
@@ -62,15 +61,17 @@ def as_curves(steps: NDArray, metrics: dict[str, NDArray], points: int) -> Curve
 
 def read_run(path: Path, points: int) -> Record:
     """Curves longer than `points` become block means."""
-    config, metrics = RunDirectory(path).config(), MetricsFile(path).columns()
+    directory = RunDirectory(path)
+    config, manifest = directory.config(), directory.manifest()
+    metrics, progress = MetricsFile(path).columns(), read_progress(path)
     last = int((steps := metrics.pop("step")).max(initial=0))
     return Record(
         path,
         {key: value for key, value in flatten(config).items() if not key.startswith("sample.")},
-        (manifest := read_json(path / MANIFEST)).get("data_hash"),
+        manifest.get("data_hash"),
         last,
         as_curves(steps, metrics, points),
-        progress := read_progress(path),
+        progress,
         progress.status(config.train.steps),
         manifest.get("step_flops"),
     )

@@ -67,7 +67,7 @@ def damage_named(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (ValueError, LookupError, TypeError, EOFError) as error:
+    except (ValueError, LookupError, TypeError, EOFError, msgspec.MsgspecError) as error:
         raise UserError(f"{path} is damaged ({error!r}); restore it from a copy") from None
 
 
@@ -107,6 +107,10 @@ class RunDirectory:
     def weights(self, step: int) -> Path:
         """Where `train.keep_every` keeps them."""
         return self.path / "weights" / str(step)
+
+    def kept_steps(self) -> list[int]:
+        folders = self.path.glob("weights/*")
+        return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
 
     def create(
         self, config: Config, tokenizer: Tokenizer, known: NDArray | None, origin: dict[str, Any]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.engine.progress import FIRST_STEPS, MAX_WINDOW, Curves, Progress, Stretch, weighable
 from jaxgpt.errors import UserError
+from jaxgpt.runs.directory import damage_named
 from jaxgpt.storage.files import sync
 
 CHUNK_BYTES = 2**22
@@ -25,7 +26,8 @@ class MetricsFile:
 
     def read(self) -> list[dict[str, Any]]:
         text = self.path.read_bytes() if self.path.exists() else b""
-        return msgspec.json.Decoder().decode_lines(text[: text.rfind(b"\n") + 1])
+        with damage_named(self.path):
+            return msgspec.json.Decoder().decode_lines(text[: text.rfind(b"\n") + 1])
 
     def columns(self) -> dict[str, NDArray]:
         """An array for each name in any line, with NaN where a line has no value."""
@@ -57,9 +59,10 @@ class MetricsFile:
         """An imported run has no lines for the steps that it took elsewhere."""
         if not self.path.exists():
             return 0
-        with self.path.open("rb") as file:
-            line = file.readline()
-        return max(step + 1 - msgspec.json.decode(line)["step"], 0) if line.endswith(b"}\n") else 0
+        with self.path.open("rb") as file, damage_named(self.path):
+            if not (line := file.readline()).endswith(b"}\n"):
+                return 0
+            return max(step + 1 - msgspec.json.decode(line)["step"], 0)
 
     def ends(self, step: int) -> tuple[Curves, Curves]:
         first, last, count = [], [], self.lines_up_to(step)
@@ -74,7 +77,8 @@ class MetricsFile:
             names = ("loss", "tokens")
             return weighable({k: np.array([[row.get(k) for row in rows]], float) for k in names})
 
-        return curves(first), curves(last)
+        with damage_named(self.path):
+            return curves(first), curves(last)
 
     def summarise(self, progress: Progress, steps: int) -> None:
         first, last = self.ends(progress.step)

@@ -94,9 +94,9 @@ def take_over(
         if history.path.exists():
             shutil.copyfile(history.path, MetricsFile(directory.path).path)
         driver.history.rewind(earlier.step)
-        for kept in parent.weights(0).parent.glob("[0-9]*"):
-            if (step := int(kept.name)) <= earlier.step:
-                shutil.copytree(kept, directory.weights(step), dirs_exist_ok=True)
+        for step in parent.kept_steps():
+            if step <= earlier.step:
+                shutil.copytree(parent.weights(step), directory.weights(step), dirs_exist_ok=True)
     hosts.meet()
     [earlier.progress[0].fingerprint] = replay.fingerprints(trainer, driver.rehearsals)
     Driver(earlier, driver.checkpoints, driver.history).save()

@@ -240,7 +240,7 @@ def load(path: str | Path, step: int | None = None) -> Run:
     folder = directory.checkpoints if step is None else directory.weights(step)
     found = Checkpoints(folder).load(kept)
     if found is None and step is not None:
-        steps = sorted(int(own.name) for own in directory.weights(0).parent.glob("[0-9]*"))
+        steps = directory.kept_steps()
         remedy = f"it has {str(steps)[1:-1]:.200}" if steps else "train with train.keep_every"
         raise UserError(f"{path} kept no weights at step {step}; {remedy}")
     if found is None:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
-from jaxgpt.runs.directory import read_manifest
+from jaxgpt.runs.directory import damage_named, read_manifest
 from jaxgpt.storage.files import fresh_directory, is_marker, read_json, write_json
 from jaxgpt.storage.migrations import began_in_format_1
 from jaxgpt.studies import legacy
@@ -59,8 +59,9 @@ def is_of_format_1(path: Path) -> bool:
 
 
 def read_sources(directory: Path) -> Sources:
-    if (directory / SOURCES).exists():
-        return msgspec.convert(read_json(directory / SOURCES), Sources)
+    if (file := directory / SOURCES).exists():
+        with damage_named(file):
+            return msgspec.convert(read_json(file), Sources)
     return Sources(legacy=(directory / "plan.json").exists())
 
 

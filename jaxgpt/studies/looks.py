@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from jaxgpt.accel import hosts
+from jaxgpt.runs.directory import damage_named
 from jaxgpt.storage.files import read_json, write_json
 from jaxgpt.studies.results import RESULTS, Result, load_study
 
@@ -26,10 +27,10 @@ def look_at(results: Sequence[Result], baseline: str | None) -> Look:
 
 
 def read_looks(directory: Path) -> list[Look]:
-    file = directory / LOOKS
-    stored = msgspec.convert(read_json(file), list[Look | list[str]]) if file.exists() else []
+    with damage_named(file := directory / LOOKS):
+        stored = msgspec.convert(read_json(file), list[Look | list[str]]) if file.exists() else []
     looks = [look if isinstance(look, Look) else Look(look) for look in stored]
-    # The first release stored only the runs. Its results name the baseline of its last look.
+    # Format 1 holds only the runs. Its results name the baseline of its last look.
     if any(isinstance(look, list) for look in stored) and (directory / RESULTS).exists():
         study = load_study(directory)
         if study.comparison:

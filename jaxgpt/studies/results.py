@@ -301,6 +301,7 @@ def load_study(path: str | Path) -> Study:
     """The results of the sweep or comparison in a study directory, or in a folder of one."""
     file = Path(path) / RESULTS
     try:
-        return msgspec.convert(msgspec.json.decode(file.read_bytes()) | {"path": str(path)}, Study)
+        stored = msgspec.json.decode(file.read_bytes(), type=dict)
+        return msgspec.convert(stored | {"path": str(path)}, Study)
     except (OSError, msgspec.MsgspecError) as error:
         raise UserError(f"cannot read {file} ({error}); run the study to its end first") from None

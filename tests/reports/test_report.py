@@ -374,3 +374,12 @@ def test_runs_may_differ_in_their_metrics_and_options(make_run):
 def test_a_loss_below_zero_is_drawn(make_run):
     report(make_run("run", final=-5))
     assert figures("run") == ["curves.svg"]
+
+
+@pytest.mark.parametrize("name", ["run/manifest.json", "study/results.json"])
+def test_json_of_another_shape_is_named(make_study, make_run, name):
+    make_study([{}])
+    make_run("run")
+    Path(name).write_text("[]")
+    with pytest.raises(UserError, match=Path(name).name):
+        report(Path(name).parent)

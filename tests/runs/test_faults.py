@@ -226,3 +226,20 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_written():
         with pytest.raises(jaxgpt.UserError, match=r"needs about [\d,.]+ GB.*lower"):
             jaxgpt.train(jaxgpt.preset("microgpt", changes), "run")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("line", [0, 3])
+def test_a_damaged_line_of_metrics_is_named(newest, line):
+    lines = (path := Path("run/metrics.jsonl")).read_bytes().splitlines(keepends=True)
+    lines[line] = bytes(5) + lines[line][5:]
+    path.write_bytes(b"".join(lines))
+    for read in (lambda: jaxgpt.train(CONFIG, "run"), lambda: jaxgpt.load("run").metrics):
+        with pytest.raises(jaxgpt.UserError, match=r"metrics\.jsonl.*restore it"):
+            read()
+
+
+def test_a_renamed_copy_of_kept_weights_is_passed_over(newest):
+    for name in "10", "10-backup":
+        Path("run/weights", name).mkdir(parents=True)
+    with pytest.raises(jaxgpt.UserError, match=r"no weights at step 7; it has 10$"):
+        jaxgpt.load("run", step=7)

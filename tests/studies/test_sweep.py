@@ -299,3 +299,11 @@ def test_losses_on_different_validation_text_have_no_best(sweep):
     assert "no point is best" in jaxgpt.report("study").read_text()
     with pytest.raises(UserError, match="no best run"):
         jaxgpt.extract("study", out="best")
+
+
+@pytest.mark.parametrize("name", ["sources.json", "looks.json"])
+def test_json_of_another_shape_is_named(sweep, name):
+    sweep()
+    Path("study", name).write_text("[7]")
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        sweep()
