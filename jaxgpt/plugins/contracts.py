@@ -84,6 +84,10 @@ def attention(trial: Trial, x: Array, model: Model) -> Array:
     return expect(trial(model, q, k, v, mask, drop=lambda weights: weights * x), q.shape)
 
 
+def output_of(result: object) -> object:
+    return result[0] if isinstance(result, tuple) and result else result
+
+
 def with_parameters(trial: Trial, x: Array, model: Model) -> tuple[Array, Extras, Params]:
     """An MLP or a block."""
     specs = trial.table.specs(trial.name, model)
@@ -102,8 +106,8 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> tuple[Array, Extras
     if is_mlp:
         result = trial(model, p, x, model, scored=view.scored)
     else:
-        result = trial(model, p, x, view, model, cache=None)
-    expect(result[0] if isinstance(result, tuple) and result else result, x.shape)
+        result = trial(model, p, x, view, model, cache=None, tail=0)
+    expect(output_of(result), x.shape)
     rest = result[1:] if isinstance(result, tuple) else ()
     if sum(not isinstance(more, dict) or "loss" in more for more in rest) > 1:
         raise Breach("gives two terms of the loss; add them up")
@@ -118,6 +122,9 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> tuple[Array, Extras
             raise Breach(f"cannot log {name!r}; give a scalar, or an array [B, ...] to capture")
     if trial.table.takes(trial.name, "cache") and not extras.keys() >= set(CAPTURED):
         raise Breach("takes a cache, so it must return the dict that self_attention gives")
+    if not is_mlp and trial.table.takes(trial.name, "tail"):
+        last = output_of(trial(model, p, x, view, model, cache=None, tail=1))
+        expect(last, x.shape, (ROWS, 1, model.width), what=" with a tail of 1")
     return y, extras, p
 
 

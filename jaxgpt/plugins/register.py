@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxgpt.config import Option
 from jaxgpt.data.tasks.table import TASKS, Task, Tokens, with_held_out
-from jaxgpt.errors import UserError
+from jaxgpt.errors import UserError, unknown
 from jaxgpt.model.attention import ATTENTIONS
 from jaxgpt.model.gpt import BLOCKS
 from jaxgpt.model.layers import ACTIVATIONS, MLPS, NORMS
@@ -91,6 +91,8 @@ def register_metric(
 
     One that reads `step.activations` is measured on each pass, and combined `over_passes`.
     """
+    if over_passes not in (reductions := ("mean", "max")):
+        raise unknown("over_passes", str(over_passes), reductions)
     register(METRICS, name, Part(metric, over_passes=over_passes), options)
 
 

@@ -54,6 +54,7 @@ MISTAKES = {
     "mlp hides the keys": (*mlp(lambda x: {"keys": x}), "cannot log 'keys'"),
     "block list": (no_specs, lambda p, x, view, model: [x], "returns list"),
     "block drops its cache": (no_specs, lambda p, x, view, model, cache: x, "takes a cache"),
+    "block cuts its tail": (no_specs, lambda p, x, view, model, tail: x[:, tail:], "with a tail"),
     "optimizer function": (lambda optim: optax.adam, "must be an optax optimizer"),
     "optimizer if": (lambda optim: optax.sgd(optim.lr or 1), "uses a traced number"),
     "loss mean": (lambda logits, targets: logits.mean(), "not a loss for each position"),
@@ -89,3 +90,15 @@ def test_a_file_that_fails_is_one_line_that_names_it(source, message):
 def test_built_in_names_cannot_be_taken():
     with pytest.raises(jaxgpt.UserError, match="built in"):
         jaxgpt.register_activation("relu", jnp.sin)
+
+
+def test_a_metric_cannot_be_combined_in_an_unknown_way():
+    with pytest.raises(jaxgpt.UserError, match="unknown over_passes 'sum'"):
+        jaxgpt.register_metric("total", lambda s: s.activations["keys"].sum(), over_passes="sum")
+
+
+@pytest.mark.parametrize("tokens", [10, range(10)])
+def test_the_tokens_of_a_task_must_be_text(tokens):
+    jaxgpt.register_task("numbers", lambda key, progress: (np.ones(1, int),) * 2, tokens)
+    with pytest.raises(jaxgpt.UserError, match=r"^data\.task 'numbers' needs the text of each"):
+        jaxgpt.load_dataset(jaxgpt.preset(data={"task": "numbers"}))

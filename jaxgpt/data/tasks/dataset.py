@@ -1,7 +1,7 @@
 """A task's held-out examples, and a sample or all of those that it trains on."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -80,7 +80,9 @@ class Maker:
 
     def vocabulary(self) -> Tokenizer:
         given = self.call(self.task.tokens) if callable(self.task.tokens) else self.task.tokens
-        pieces = list(given)
+        pieces = list(given) if isinstance(given, Iterable) else None
+        if pieces is None or not all(isinstance(piece, str) for piece in pieces):
+            raise self.fault("needs the text of each token; give a string or a list of strings")
         kind = CharTokenizer if isinstance(given, str) else WordTokenizer
         odd = [piece for piece in pieces if list(kind.split(piece)) != [piece] or piece == "\n"]
         if odd or len(set(pieces)) < max(len(pieces), 1):
