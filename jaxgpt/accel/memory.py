@@ -18,10 +18,10 @@ RUNTIME_BYTES = 400_000_000
 def needed_bytes(config: Config, rows: int, width: int, devices: int = 1) -> int:
     """A cheap, low figure for one run on one device, with passes of [rows, width]."""
     model, train = config.model, config.train
-    # A working copy and its gradient; then the parameters, two moments and perhaps the best model.
-    held = (3 + (train.keep == "best")) / (devices if train.sharding == "full" else 1)
-    weights = 4 * count_parameters(model) * (2 + held)
-    fused = machine.platform() == "gpu" and train.dtype == "bfloat16" and not model.dropout
+    # The parameters, a working copy, its gradient, two moments and perhaps the best model.
+    copies = (5 + (train.keep == "best")) / (devices if train.sharding == "full" else 1)
+    weights = 4 * count_parameters(model) * copies
+    fused = machine.platform() != "cpu" and train.dtype == "bfloat16" and not model.dropout
     block = (8 + 2 * model.mlp_ratio) * model.width + (0 if fused else model.heads * width)
     kept = block + model.layers * model.width if train.remat else model.layers * block
     activations = rows * width * kept * (4 if train.dtype == "float32" else 2)

@@ -86,9 +86,8 @@ class Trainer:
         check_measurable(config, dataset)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
         every = config.train.eval_every or (config.train.target and -(-config.train.steps // 100))
-        self.eval_every = (
-            max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else int(every)
-        )
+        every = max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else every
+        self.eval_every = int(every) or config.train.steps
         self.progress = [Progress() for _ in configs]
         self.recent = {name: np.empty((len(configs), 0)) for name in ("loss", "tokens")}
         self.state: State
@@ -107,6 +106,7 @@ class Trainer:
     def step_bytes(self) -> int:
         step = memory.program_bytes(self.lowered().compile())
         best = 4 * len(self.seeds) * self.parameters * self.keeps_best
+        best //= self.layout.devices if self.layout.sharded else 1
         return self.layout.sharing_memory * (step + best)
 
     def lowered(self) -> jax.stages.Lowered:
@@ -159,7 +159,7 @@ class Trainer:
         return np.reshape([not member.running for member in self.progress], self.recipe.seed.shape)
 
     def scheduled_evaluations(self) -> NDArray:
-        steps, every = self.config.train.steps, self.eval_every or self.config.train.steps
+        steps, every = self.config.train.steps, self.eval_every
         return np.array([*range(every, steps, every), steps] if self.validate.targets else [], int)
 
     @property
@@ -205,9 +205,8 @@ class Trainer:
             timing = np.array([metrics["tokens"].sum(), seconds])
             settled += timing * (first > began_at)
             self.record_speed(*(settled if settled.any() else timing).tolist())
-            every = self.eval_every or self.config.train.steps
-            due = self.validate.targets and (step == self.config.train.steps or not step % every)
-            evaluation = self.evaluate() if due else {}
+            due = step == self.config.train.steps or not step % self.eval_every
+            evaluation = self.evaluate() if due and self.validate.targets else {}
             self.summarise(step)
             yield Stretch(first, metrics, evaluation)
 

@@ -103,3 +103,11 @@ def test_any_number_of_programs_takes_only_so_many_memory_maps():
 
     full = programs.MAX_PROGRAMS
     assert maps_after(range(100, 100 + full)) + full > maps_after(range(200, 200 + full))
+
+
+def test_the_cheap_bound_shares_a_sharded_model_between_its_devices():
+    large = {"model.layers": 48, "model.width": 1600, "model.heads": 25, "train.remat": True}
+    config = jaxgpt.preset("gpt2", large | {"train.sharding": "full", "model.vocab_size": 50_257})
+    one_copy = 4 * jaxgpt.count_parameters(config.model)
+    assert memory.needed_bytes(config, 1, 1024, devices=8) < one_copy
+    assert memory.needed_bytes(config, 1, 1024, devices=1) > 3 * one_copy
