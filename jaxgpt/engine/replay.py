@@ -36,8 +36,7 @@ REHEARSAL = {"float32": 5e-5, "bfloat16": 3e-2}
 SCORING = {"float32": 1e-4, "bfloat16": 5e-3}
 MAX_SIGNATURE = 128
 
-
-SOURCES = sorted(f for name in COMPUTING for f in Path(__file__).parents[1].glob(f"{name}/*.py"))
+SOURCES = sorted(f for name in COMPUTING for f in (Path(__file__).parents[1] / name).rglob("*.py"))
 
 
 def source_hash() -> str:

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import jaxgpt
+from jaxgpt.data.tasks import table
 from jaxgpt.engine import replay
 from jaxgpt.studies import jobs
 
@@ -103,6 +104,10 @@ def test_an_edit_to_the_source(file, old, new, trained):
     again = f"sweep(out='study', set={TINY}, seeds=1, report=False)"
     script = f"import jaxgpt; jaxgpt.enable_cache(); print(jaxgpt.{again}.trained)"
     assert int(subprocess.check_output([sys.executable, "-c", script])) == trained
+
+
+def test_the_hash_covers_nested_packages_such_as_the_tasks():
+    assert Path(table.__file__) in replay.SOURCES
 
 
 def test_an_edit_to_a_default_setting_retrains(monkeypatch):
