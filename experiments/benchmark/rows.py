@@ -84,8 +84,7 @@ class Bench:
         import peer
 
         config = jaxgpt.preset(preset, settings)
-        vocabulary = jaxgpt.load_dataset(config).tokenizer.vocab_size
-        config = jaxgpt.override(config, {"model.vocab_size": vocabulary})
+        config = jaxgpt.for_dataset(config, jaxgpt.load_dataset(config))
         if config not in self.peers:
             step, how = peer.tuned(config, config.train.steps)
             self.peers[config] = step, f"PyTorch, {how}"
@@ -172,31 +171,6 @@ class Bench:
         sizes = ANSWERS["train.batch"], file, ANSWERS["train.steps"]
         return Row(ours, step_seconds, *transformers(FINE_TUNE, MODELS[name], *sizes))
 
-    def commands(self, times: int) -> dict[str, Callable[[], Row]]:
-        """Everything else, at so many `times` its usual size."""
-        text = self.scratch / f"text-{times}.txt"
-        text.write_bytes(Path(self.text["data.path"]).read_bytes() * times)
-        # Stopped at step 0, a run only starts and saves: 0.8 or 8 million parameters.
-        width = f"--model.width={128 if times == 1 else 408}"
-        saved = ("train", text.with_stem("text-1"), "--preset=nanogpt-cpu", width, "--stop-at=0")
-        saved += ("--sample.count=0", "--data.valid=0")
-
-        def on_run(name: str, train: tuple, then: Callable[[Path], tuple]) -> Row:
-            self.command(*train, "--out", out := self.scratch / f"{name}-{times}")()
-            return Row(self.command(*then(out)))
-
-        steps = f"--train.steps={1000 * times}"
-        deep = f"--model.layers={4 * times}"
-        rows = {
-            "eval": lambda: on_run("eval", ("train", text), lambda out: ("eval", out, text)),
-            "prepare": lambda: Row(self.command("prepare", text, "--out=corpus")),
-            "save": lambda: Row(self.command(*saved)),
-            "resume": lambda: on_run("resume", saved, lambda out: (*saved, "--out", out)),
-            "report": lambda: on_run("report", ("train", steps), lambda out: ("report", out)),
-            "compile": lambda: Row(lambda: self.cold(*saved[:3], deep, "--stop-at=1", *saved[5:])),
-        }
-        return {f"{name}-x{times}": row for name, row in rows.items()}
-
     def rows(self) -> dict[str, Callable[[], Row]]:
         tenth = flags(self.text | {"data.valid": 0.1, "data.test": 0, "data.split": "end"})
         rates = [0.001, 0.003, 0.01, 0.03, 0.1]
@@ -241,6 +215,4 @@ class Bench:
             "step-smollm2-answers": lambda: self.fine_tune_on_answers("smollm2"),
             "import-smollm2": lambda: Row(self.command("import", MODELS["smollm2"], "--out=run")),
             "help": lambda: Row(lambda: run([self.python, "-m", "jaxgpt", "--help"])),
-            **self.commands(1),
-            **self.commands(10),
         }

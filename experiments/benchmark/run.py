@@ -18,6 +18,7 @@ import tempfile
 from pathlib import Path
 
 from rows import Bench, Row
+from sizes import Sized
 from timing import in_turns, run, spread
 
 from jaxgpt.accel.machine import core_count
@@ -77,7 +78,9 @@ def main() -> None:
         "\n\n| Work | jaxgpt | Peer | Ratio | Peak memory |\n|---|---|---|---|---|",
     )
     with tempfile.TemporaryDirectory() as scratch:
-        for name, make in Bench(args, Path(scratch)).rows().items():
+        bench = Bench(args, Path(scratch))
+        rows = bench.rows() | Sized(bench, 1).rows() | Sized(bench, 10).rows()
+        for name, make in rows.items():
             if any(fnmatch.fnmatch(name, pattern) for pattern in args.only):
                 row = make()
                 if command := shlex.split(dict(args.against).get(name, "")):

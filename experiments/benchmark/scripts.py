@@ -53,3 +53,9 @@ for ids, labels in batches:
     ends.append(time.perf_counter())
 print((ends[-1] - ends[0]) / (steps - 1))  # The first step allocates.
 """
+FROM_PYTHON = """
+import json, sys, jaxgpt
+jaxgpt.setup()
+pairs = [(pair["prompt"], pair["answer"]) for pair in map(json.loads, open(sys.argv[1]))]
+jaxgpt.train(data=pairs, stop_at=0).frame()
+"""
