@@ -140,7 +140,7 @@ def replay(program: str, lines: list[str], settings: dict[str, Any] | None = Non
     state = jaxgpt.init_state(config, as_params(draw_weights(generator, config), config))
     state, metrics = jax.lax.scan(jaxgpt.train_step, state, lay_out(documents, letters, config))
     samples = draw_samples(generator, state.params, letters, config)
-    return Replay(metrics.loss.tolist(), samples, state.params)
+    return Replay(metrics["loss"].tolist(), samples, state.params)
 
 
 def main() -> None:

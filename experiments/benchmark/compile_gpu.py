@@ -38,6 +38,7 @@ from jaxgpt.accel.programs import Program, Tuning, _jitted
 from jaxgpt.engine.members import start
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.sampling.decode import Request, by_layer, prefill, write_cached
+from jaxgpt.sampling.generate import CHUNK
 from jaxgpt.sampling.pick import Picking
 
 H100 = """
@@ -92,7 +93,7 @@ class Unplaced(Layout):
 
 
 @contextlib.contextmanager
-def pretending(platform: str, devices: list[Any]) -> Iterator[None]:
+def pretending(platform: str) -> Iterator[None]:
     """Answer the questions that jaxgpt and JAX would ask the card."""
     answers = [
         (machine, "platform", lambda: platform),
@@ -114,7 +115,7 @@ def programs(case: Case, devices: list[Any]) -> Iterator[tuple[str, Program, tup
     """The programs that `train` or `sweep` would run, each with its arguments."""
     config = jaxgpt.configure(settings=case.settings, preset=case.preset)
     dataset = jaxgpt.load_dataset(config)
-    config = jaxgpt.override(config, {"model.vocab_size": dataset.tokenizer.vocab_size})
+    config = jaxgpt.for_dataset(config, dataset)
     layout = Unplaced(*Layout.of(config.train, config.model, dataset.train))
     layout = layout._replace(mesh=Mesh(devices, ("data",))) if case.devices > 1 else Unplaced()
     configs = [jaxgpt.override(config, seed=seed) for seed in range(case.members)]
@@ -138,7 +139,7 @@ def sampling(trainer: Trainer) -> tuple:
     caches = jax.eval_shape(lambda p: prefill(p, model, None, rows=rows, span=span), params)
     picking = Picking.of(trainer.config.sample, model.vocab_size)
     last, done = np.zeros(rows, np.int32), np.zeros(rows, bool)
-    request = Request(last, done, np.zeros((64, rows), np.float32), one, last[:1], picking)
+    request = Request(last, done, np.zeros((CHUNK, rows), np.float32), one, last[:1], picking)
     return params, model, caches, one, request
 
 
@@ -154,10 +155,11 @@ def lowered(program: Program, arguments: tuple, static: dict, device: Any, targe
 
 
 def report(name: str, case: Case, gpus: list[Any], dump: Path | None) -> None:
-    with pretending("tpu", cpus := jax.devices()):
+    cpus = jax.devices()
+    with pretending("tpu"):
         for _, *program in programs(case, cpus):
             lowered(*program, cpus[0], "tpu")
-    with pretending("gpu", gpus):
+    with pretending("gpu"):
         for part, *program in programs(case, gpus):
             with tempfile.TemporaryDirectory() as folder:
                 compiled = lowered(*program, gpus[0], "cuda").compile({"xla_dump_to": folder})

@@ -1,16 +1,13 @@
 """Products and scatters in the forms that a GPU or a TPU runs fastest. See `rewrite.py`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgpt.accel.rewrite import Rule
-
-Axes = Sequence[int]
+from jaxgpt.accel.rewrite import Axes, Rule, free_axes
 
 # Matrix units work in tiles. Only from this length on is a side worth padding to whole ones.
 TILE, LONG_SIDE = 128, 4096
@@ -27,8 +24,7 @@ def product(
     **rest: Any,
 ) -> Array | None:
     (inner_a, inner_b), (batch_a, batch_b) = dimension_numbers
-    free_a = [i for i in range(a.ndim) if i not in (*inner_a, *batch_a)]
-    free_b = [i for i in range(b.ndim) if i not in (*inner_b, *batch_b)]
+    free_a, free_b = free_axes(a, inner_a, batch_a), free_axes(b, inner_b, batch_b)
     shape = [*(a.shape[i] for i in (*batch_a, *free_a)), *(b.shape[i] for i in free_b)]
     M, K, N = (
         math.prod(x.shape[i] for i in axes) for x, axes in ((a, free_a), (a, inner_a), (b, free_b))

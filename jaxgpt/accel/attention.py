@@ -16,13 +16,13 @@ from jaxgpt.accel.programs import Program, Tuning
 LONG_ROW = 256
 TPU_BLOCK = 128
 
-Rule = Callable[..., Array]
+Attention = Callable[..., Array]
 Kernel = Callable[..., Array]
 """Softmax attention of q, k, v [B, H, T, K], under a mask [B, 1, T, T] or else a causal one."""
 
 
 def whole_rows(
-    packed: bool, apply: Rule, q: Array, k: Array, v: Array, mask: Array, **options: Any
+    packed: bool, apply: Attention, q: Array, k: Array, v: Array, mask: Array, **options: Any
 ) -> Array:
     """Rows may be `packed` with documents."""
     rule, dropout = functools.partial(apply, **options), "drop" in options
@@ -40,7 +40,7 @@ def whole_rows(
     return jnp.concatenate(mixed, axis=2)
 
 
-def is_softmax(rule: Rule, shape: tuple[int, ...], dropout: bool = False) -> bool:
+def is_softmax(rule: Attention, shape: tuple[int, ...], dropout: bool = False) -> bool:
     """Whether a kernel may stand in for `rule`: judged by its values, since it may be edited."""
     _, length, _ = shape
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, *shape), np.float32)
@@ -103,7 +103,7 @@ def cudnn(
     k: Array,
     v: Array,
     mask: Array | None,
-    drop: Rule | None = None,
+    drop: Callable[[Array], Array] | None = None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
     """NVIDIA's kernel. With "xla", JAX computes the same without it."""

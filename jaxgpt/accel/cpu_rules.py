@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Literal
 
 import jax
@@ -12,12 +11,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxgpt.accel import machine
-from jaxgpt.accel.rewrite import Rule
+from jaxgpt.accel.rewrite import Axes, Rule, free_axes
 
 Inlined = Literal["nothing", "sums", "products"]
 """What XLA writes out itself on a CPU, rather than call a library for."""
-
-Axes = Sequence[int]
 
 
 def cpu_rules(inlined: Inlined) -> dict[str, Rule]:
@@ -61,8 +58,7 @@ def product(
 ) -> tuple[Array, Array, Array]:
     """Any product as [..., M, K] @ [..., K, N]. A CPU's products are exact at any `precision`."""
     (inner_a, inner_b), (batch_a, batch_b) = dimension_numbers
-    free_a = [i for i in range(a.ndim) if i not in (*inner_a, *batch_a)]
-    free_b = [i for i in range(b.ndim) if i not in (*inner_b, *batch_b)]
+    free_a, free_b = free_axes(a, inner_a, batch_a), free_axes(b, inner_b, batch_b)
     shape = [*(a.shape[i] for i in (*batch_a, *free_a)), *(b.shape[i] for i in free_b)]
     dtype = preferred_element_type or jnp.result_type(a, b)
     a, b = (through_matrix(x, len(batch_a)) for x in (a, b))
@@ -77,7 +73,7 @@ def product(
     elif inlined == "products":
         result = written_out(x, y)
     elif transposed and jax.__version_info__ < (0, 11):
-        # Its fast kernels need an upright left factor, and XLA would fold the transpose back in.
+        # Its fast kernels need an untransposed left factor, which XLA would transpose again.
         result = barrier(matmul(barrier(x), barrier(y)))
     else:
         result = matmul(x, y)

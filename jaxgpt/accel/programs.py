@@ -158,13 +158,14 @@ def _jitted(program: Program, static: tuple[tuple[str, Any], ...], signature: An
         cast(Any, layer).clear_cache()  # Its traces take a megabyte for each structure.
     if made > MAX_PROGRAMS // 4:
         machine.release_free_memory()
+    tuning = program.tuning
 
     def function(*args: Any) -> Any:
         precision = jax.config.values["jax_default_matmul_precision"]
         with jax.default_matmul_precision(precision or (tuning and tuning.precision)):
             return program.function(*args, **dict(static))
 
-    function.__name__, tuning = program.function.__name__, program.tuning
+    function.__name__ = program.function.__name__
     return jax.jit(
         rewritten(function, tuning.rules()) if tuning else function,
         donate_argnums=program.donated,

@@ -1,7 +1,7 @@
 """Replacing operations in a traced program, wherever they came from: the model or a plugin."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,12 @@ Rule = Callable[..., jax.Array | tuple[jax.Array, ...] | None]
 
 After the result, a rule may give the inputs back, in the form that later operations should use.
 """
+Axes = Sequence[int]
+
+
+def free_axes(x: jax.Array, inner: Axes, batch: Axes) -> list[int]:
+    """Those of a product's factor that the other factor lacks."""
+    return [i for i in range(x.ndim) if i not in (*inner, *batch)]
 
 
 def rewritten(function: Callable[..., Any], rules: Mapping[str, Rule]) -> Callable[..., Any]:

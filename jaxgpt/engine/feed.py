@@ -17,7 +17,7 @@ from jaxgpt.data.dataset import Dataset
 from jaxgpt.data.packing import PADDING, Batch, ranks
 from jaxgpt.data.tasks.generator import Fresh
 
-MAX_STEPS = 1024
+MAX_STRETCH = 1024
 # What a feed holds, over all members, unless a few steps need more.
 FEED_TOKENS, ACCELERATOR_FEED_TOKENS = 2**18, 2**24
 # The fixed cost of a pass, in tokens that would take as long.
@@ -61,14 +61,14 @@ class Feeder:
         passes = np.ceil(counts / self.rows).mean()
         tokens = members * passes * self.rows * self.width
         room = FEED_TOKENS if cpu else min(FEED_TOKENS * 4 * members, ACCELERATOR_FEED_TOKENS)
-        self.max_steps = MAX_STEPS if task else int(np.clip(room // tokens, 4, MAX_STEPS))
+        self.max_steps = MAX_STRETCH if task else int(np.clip(room // tokens, 4, MAX_STRETCH))
         self.id_type = np.min_scalar_type(-config.model.vocab_size)
         self.passes = self.max_steps if self.one_pass else int(2 * passes * self.max_steps)
 
     def feed(self, seeds: Sequence[int], first: int, steps: int) -> Feed:
         """`steps` steps after the `first`, for each seed."""
         if self.fresh:
-            edges = np.arange(MAX_STEPS + 1, dtype=np.int32) * -(-self.fresh.batch // self.rows)
+            edges = np.arange(MAX_STRETCH + 1, dtype=np.int32) * -(-self.fresh.batch // self.rows)
             feed = Feed(Batch(None, None), edges, None, np.int32(steps), self.fresh)
             return feed._replace(edges=None) if self.one_pass else feed
         distinct, member = np.unique(seeds, return_inverse=True)

@@ -14,14 +14,14 @@ from jaxgpt.accel.kernels import accelerated, max_logits
 from jaxgpt.accel.layers import Layers
 from jaxgpt.accel.placement import WHOLE, Layout
 from jaxgpt.data.packing import Batch
-from jaxgpt.engine.feed import MAX_STEPS, Feed
+from jaxgpt.engine.feed import MAX_STRETCH, Feed
 from jaxgpt.model.specs import Params
 from jaxgpt.training.metrics import Metrics
 from jaxgpt.training.step import State, Totals, gradient, train_step
 
 
 def run_stretch(state: State, feed: Feed, *, layout: Layout) -> tuple[State, Metrics]:
-    """Take `feed.steps` steps. Each metric has room for MAX_STEPS, after an axis of any members."""
+    """Take `feed.steps` steps. Each metric is [MAX_STRETCH], or [members, MAX_STRETCH]."""
 
     def member(state: State, batch: Batch) -> tuple[State, Metrics]:
         flat = Flat(state.recipe, bool(layout.sharded))
@@ -59,7 +59,7 @@ def run_steps(feed: Feed, layout: Layout, flat: Flat, state: State) -> tuple[Sta
         return state, lax.dynamic_update_index_in_dim(carry[1], row, i, 0)
 
     names = list(step.eval_shape(state, feed.steps)[1])
-    log = jnp.zeros((MAX_STEPS, len(names)), jnp.float32)
+    log = jnp.zeros((MAX_STRETCH, len(names)), jnp.float32)
     state, log = lax.fori_loop(jnp.int32(0), feed.steps, take_step, (state, log))
     return state, Metrics(zip(names, log.T, strict=True))
 

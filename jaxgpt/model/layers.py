@@ -154,7 +154,10 @@ def with_extras(result: Any, x: Array) -> tuple[Array, Extras]:
 
 
 def dropout(x: Array, view: View, site: int, model: Model) -> Array:
-    """With a key for each row, a row's mask does not depend on how the batch is cut up."""
+    """With a key for each row, a row's mask does not depend on how the batch is cut up.
+
+    Each `site` in a layer has its own number. The embedding takes one that no layer's depth has.
+    """
     if view.rngs is None:
         return x
 

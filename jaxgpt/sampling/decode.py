@@ -3,7 +3,6 @@
 Here `params["blocks"]` is a list of layers: slicing a stack would copy every weight per token.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -13,17 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from jaxgpt.accel.attention import is_softmax
-from jaxgpt.accel.kernels import accelerated
+from jaxgpt.accel.kernels import accelerated, wrapped
 from jaxgpt.config import Model
 from jaxgpt.model.attention import ATTENTIONS, Cache
 from jaxgpt.model.gpt import forward, unembed, unstack
 from jaxgpt.model.layers import View, causal_view, numpy_rules
 from jaxgpt.model.specs import Params
-from jaxgpt.parts import Pinned
 from jaxgpt.sampling.few_rows import on_transposed
 from jaxgpt.sampling.pick import Picking, distribution, pick
 
@@ -104,17 +101,15 @@ def grouped(model: Model) -> Model:
     if group == 1 or part.options or not is_softmax(part.apply, (model.heads, 8, model.head_size)):
         return model
 
-    @functools.wraps(part.apply)
-    def apply(q: Array, k: Array, v: Array, mask: Array) -> Array:
+    def in_groups(apply: Callable[..., Array], q: Array, k: Array, v: Array, mask: Array) -> Array:
         queries, k, v = (x.reshape(len(x), -1, group, *x.shape[2:]) for x in (q, k, v))
         # Taking the first of the copies lets XLA drop the copying.
         # The barrier keeps it from copying a cache of one row to update it.
         k, v = lax.optimization_barrier((k[:, :, 0], v[:, :, 0]))
-        each = jax.vmap(part.apply, (2, None, None, None), 2)
+        each = jax.vmap(apply, (2, None, None, None), 2)
         return each(queries, k, v, mask).reshape(q.shape)
 
-    name = f"{model.attention}@groups of {group}"
-    return replace(model, attention=Pinned.of(name, dataclasses.replace(part, apply=apply)))
+    return wrapped(model, "attention", f"groups of {group}", in_groups)
 
 
 def next_logits(

@@ -31,7 +31,7 @@ from jaxgpt.sampling.decode import (
 )
 from jaxgpt.sampling.pick import Picking
 
-# Tokens per compiled call. Between calls Python looks for stop text and hears Ctrl-C.
+# Tokens per compiled call. Between calls Python looks for stop text and handles Ctrl-C.
 CHUNK = 32
 MAX_ROWS = 1024
 CACHE_NUMBERS = 2**27

@@ -103,15 +103,15 @@ def sample_text(
 
 
 def compile_sampler(tokenizer: Tokenizer, config: Config) -> None:
-    """Sample a little from blank weights, so that a small model's first samples need not wait."""
+    """Sample a little from zero weights, so that a small model's first samples need not wait."""
     model, sample = config.model, config.sample
     if config.data.has_answers or count_parameters(model) > SMALL_MODEL:
         return
     # Running text goes on past the context, which takes another program. Lines seldom do.
     enough = model.context + (not end_tokens(tokenizer, config))
     sample = replace(sample, length=min(sample.length, enough), count=min(sample.count, MAX_ROWS))
-    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), gpt_shapes(model))
-    sample_text(jax.device_put(blank), tokenizer, replace(config, sample=sample))
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), gpt_shapes(model))
+    sample_text(jax.device_put(zeros), tokenizer, replace(config, sample=sample))
 
 
 def continue_all(

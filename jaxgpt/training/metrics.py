@@ -50,11 +50,11 @@ def activation_rms(step: Step) -> Array:
 
 
 def max_attention_logit(step: Step) -> Array:
-    seen = step.activations
-    if "queries" not in seen:
+    activations = step.activations
+    if "queries" not in activations:
         return jnp.float32(jnp.nan)
-    q, k = seen["queries"], share_heads(seen["keys"], step.model)
-    visible = seen["mask"] & seen["scored"][:, None, :, None]
+    q, k = activations["queries"], share_heads(activations["keys"], step.model)
+    visible = activations["mask"] & activations["scored"][:, None, :, None]
     return jnp.where(visible, q @ k.mT, -jnp.inf).max() * q.shape[-1] ** -0.5
 
 

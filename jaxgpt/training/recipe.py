@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+import jaxgpt.data.tasks.table  # noqa: F401  It registers the options of the built-in tasks.
 from jaxgpt.config import Config, Model, Optim, planned_steps
-from jaxgpt.data.tasks import table as table  # A config's options may be a task's.
 from jaxgpt.parts import resolved
 from jaxgpt.training.loss import Objective
 
