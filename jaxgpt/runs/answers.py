@@ -92,14 +92,14 @@ def answer(
 
 
 def wrong_answers(
-    params: Params, tokenizer: Tokenizer, config: Config, split: Split, most: int
+    params: Params, tokenizer: Tokenizer, config: Config, split: Split, limit: int
 ) -> list[Wrong]:
     """The first examples that greedy decoding gets wrong, as exact match counts them."""
     found: list[Wrong] = []
     remaining = examples(split)
-    while len(found) < most and (asked := list(itertools.islice(remaining, ROUND))):
+    while len(found) < limit and (asked := list(itertools.islice(remaining, ROUND))):
         length = max(len(example.answer) for example in asked) + OVERRUN
         greedy = replace(config, sample=Sample(length=length, temperature=0))
         given = answer(params, tokenizer, greedy, asked)
         found += [Wrong(one.prompt, one.expected, one.text) for one in given if not one.right]
-    return found[:most]
+    return found[:limit]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxgpt.config import (
     LENGTHS,
@@ -42,7 +43,7 @@ def configure(
     With `init`, the model is that run's, and the default recipe is one for fine-tuning it.
     With `from_run`, that run's config takes the place of the preset.
     `out` is where the run goes: a fine-tune that has begun there no longer needs its `init`.
-    With `format_1`, or if that began `out`, the preset is the one that the first release chose.
+    With `format_1`, or if that began `out`, the preset is the one that format 1 chose.
     """
     changes = read_settings(Path(config_file)) if config_file else {}
     flags = anchor_paths(settings or {}, Path.cwd())
@@ -71,8 +72,7 @@ def configure(
         log.info("Using the preset %s.", preset := "answers")
     elif preset is None and changes.get("data.path"):
         old = format_1 or (out and RunDirectory(Path(out)).began_in_format_1())
-        given = {key: value for key, value in changes.items() if key.startswith("data.")}
-        data = override(Config(), (FORMAT_1_READING if old else {}) | given).data
+        data = override(Config(), (FORMAT_1_READING if old else {}) | data_changes(changes)).data
         outline = None if is_corpus(path) or is_ids(path) else Outline.of(data)
         if outline and "data.mode" not in changes:
             preset = choose_preset(outline)
@@ -89,6 +89,10 @@ def configure(
             "leave the setting out to resume it, or choose another --out"
         )
     return config
+
+
+def data_changes(changes: Settings) -> dict[str, Any]:
+    return {key: value for key, value in changes.items() if key.startswith("data.")}
 
 
 def resumable(run: str | Path) -> RunDirectory:

@@ -24,7 +24,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.model.init import check_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import declared_options
-from jaxgpt.runs.configure import ANSWERS, model_source
+from jaxgpt.runs.configure import ANSWERS, data_changes, model_source
 from jaxgpt.runs.directory import RunDirectory
 from jaxgpt.runs.run import load
 
@@ -93,7 +93,7 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         # Opening the folder compares its tokenizer with the inherited one, whatever their names.
         changes = {key: value for key, value in changes.items() if key not in TOKENIZER_KEYS}
     check_inherited(flatten(config) | changes, parent, init)
-    wanted, tokenizer = override(config, data_settings(changes)).data, directory.tokenizer()
+    wanted, tokenizer = override(config, data_changes(changes)).data, directory.tokenizer()
     if wanted.has_answers and not parent.data.has_answers:
         config = override(config, sample=ANSWERING)
     windowed = isinstance(tokenizer, PretrainedTokenizer) and wanted.mode == "stream"
@@ -104,17 +104,13 @@ def inherit(init: str | Path, changes: dict[str, Any], preset: str | None = None
         recipe = named_preset(preset)
         config = override(config, optim=recipe.optim, train=recipe.train)
     else:
-        config = gentle(override(config, RECIPE), changes, wanted, tokenizer)
+        config = with_defaults(override(config, RECIPE), changes, wanted, tokenizer)
     return override(config, changes)
 
 
 def followed(changes: dict[str, Any]) -> dict[str, Any]:
     """Those of the changes on which `inherit`'s defaults depend."""
-    return data_settings(changes) | {key: changes[key] for key in SIZES if key in changes}
-
-
-def data_settings(changes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in changes.items() if key.startswith("data.")}
+    return data_changes(changes) | {key: changes[key] for key in SIZES if key in changes}
 
 
 def answer_settings(parent: Data, changes: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +134,9 @@ def is_same_text(path: str | tuple[str, ...], parent: RunDirectory) -> bool:
     return False
 
 
-def gentle(config: Config, changes: dict[str, Any], data: Data, tokenizer: Tokenizer) -> Config:
+def with_defaults(
+    config: Config, changes: dict[str, Any], data: Data, tokenizer: Tokenizer
+) -> Config:
     """A rate, batch and length that suit the model, the data and what the user has set."""
     given = {key: changes[key] for key in SIZES if key in changes}
     model, train = (config := override(config, given)).model, config.train

@@ -81,9 +81,9 @@ def inspect_ids(run: Run, prompt: Sequence[int]) -> Inspection:
     check_ids(ids, model)
     T = len(ids)
     size = min(model.context, max(SHORTEST_PASS, round_up(T)))
-    program = Program(look, Tuning().for_work(run.parameters, size))
-    seen = program(run.params, np.pad(ids, (0, size - T)), model)
-    log_probs, attention = jax.device_get(seen)
+    program = Program(log_probs_and_attention, Tuning().for_work(run.parameters, size))
+    outputs = program(run.params, np.pad(ids, (0, size - T)), model)
+    log_probs, attention = jax.device_get(outputs)
     if np.isnan(log_probs[:T]).any():
         raise UserError("the model's output is not finite; train it with a lower optim.lr")
     return Inspection(
@@ -97,7 +97,7 @@ def inspect_ids(run: Run, prompt: Sequence[int]) -> Inspection:
     )
 
 
-def look(params: Params, ids: Array, model: Model) -> tuple[Array, Array]:
+def log_probs_and_attention(params: Params, ids: Array, model: Model) -> tuple[Array, Array]:
     """[T] -> log probabilities [T, V] and attention weights [L, H, T, T]."""
     logits, activations = gpt_apply(params, ids, model, capture=True)
     # A plugin's block may have no attention, and so no heads.

@@ -8,29 +8,28 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from jaxgpt.accel import hosts
 from jaxgpt.config import Settings
 from jaxgpt.errors import UserError
 from jaxgpt.studies.candidates import Candidate
-from jaxgpt.studies.design import Design, read_design
+from jaxgpt.studies.design import Design
 from jaxgpt.studies.directory import StudyDirectory
 from jaxgpt.studies.extension import equal_shares, next_points
 from jaxgpt.studies.fairness import check_decidable, goal_of, same_validation_text, unequal_steps
 from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.jobs import Job, JobMaker, text_digest
-from jaxgpt.studies.location import Source, arms_of, claim, locate
+from jaxgpt.studies.location import Source, claim, locate
 from jaxgpt.studies.looks import record_look
 from jaxgpt.studies.results import Arm, Comparison, Difference, Result, Study, Values
 from jaxgpt.studies.search import next_round, run_searches, search_notes, searches
 from jaxgpt.studies.statistics import judge, unequal_training
-from jaxgpt.studies.summary import describe_points, mean_of, rank_points, varied_keys, write_study
+from jaxgpt.studies.summary import describe_points, mean_of, rank_points, study_of, write_study
 from jaxgpt.studies.sweep import (
     Preview,
     all_jobs,
     common_notes,
     directory_for,
-    job_maker,
     preview,
+    read_study,
     start_notes,
 )
 
@@ -153,12 +152,12 @@ def tune(
 
 def extension_note(edges: list[str], added: dict[str, int]) -> str:
     """An arm gets no more points if it has nothing to tune, or diverged at every point."""
-    most = max(added.values())
+    points = max(added.values())
     left_out = [name for name, count in added.items() if not count]
     which = " and ".join(name for name in added if added[name]) if left_out else "every arm"
     return (
         f"The grid was extended where a best value lay on its edge ({', '.join(edges)}): "
-        f"{which} got {most} more point{'s' * (most > 1)}"
+        f"{which} got {points} more point{'s' * (points > 1)}"
         + f", and {' and '.join(left_out)} got none" * bool(left_out)
         + "."
     )
@@ -230,9 +229,8 @@ def verdicts(
 
 def preview_compare(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
     """The first runs and compilations of `compare`, with nothing trained or written."""
-    plan = read_design(study, design)
-    arms = arms_of(study, out, plan)
-    jobs = first_jobs(plan, arms, maker := job_maker(study, out, plan, arms))
+    plan, arms, maker = read_study(study, out, design)
+    jobs = first_jobs(plan, arms, maker)
     directory = directory_for(locate(study, out, arms, create=False), plan, jobs)
     if plan.adaptive:
         jobs = next_round(searches(maker, arms, "tune", tuning_seeds(plan), goal_of(jobs)))
@@ -241,9 +239,8 @@ def preview_compare(study: Source = None, out: str | Path | None = None, **desig
 
 
 def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
-    design = read_design(study, more)
-    arms, seeds = arms_of(study, out, design), design.seed_list(SEEDS)
-    jobs = first_jobs(design, arms, maker := job_maker(study, out, design, arms))
+    design, arms, maker = read_study(study, out, more)
+    jobs, seeds = first_jobs(design, arms, maker), design.seed_list(SEEDS)
     goal, directory = goal_of(jobs), directory_for(locate(study, out, arms), design, jobs, quiet)
     with directory.open():
         folder = claim(directory.path, study, "compare", design)
@@ -270,23 +267,13 @@ def run_compare(study: Source, out: str | Path | None, quiet: bool, more: Settin
             margin=design.margin,
         )
         notes = [
+            *[EXPLORATORY] * exploratory,
+            TARGET_SCOPE if goal.target else SCOPE,
             *start_notes(arms),
             *tuning.notes,
             *common_notes(results, goal, directory.path, folder),
         ]
-        found = Study(
-            path=str(folder),
-            unit=goal.loss_unit,
-            varied=varied_keys(arms),
-            results=results,
-            points=rank_points([result for result in results if result.phase == "tune"], goal),
-            comparison=comparison,
-            notes=[*[EXPLORATORY] * exploratory, TARGET_SCOPE if goal.target else SCOPE, *notes],
-            runs=len(results),
-            trained=directory.trained,
-            metric=goal.metric,
-            target=goal.target,
-        )
-        if hosts.is_leader():
-            write_study(found, design, study)
+        found = study_of(folder, arms, results, goal)
+        found = replace(found, comparison=comparison, notes=notes, trained=directory.trained)
+        write_study(found, design, study)
     return found

@@ -49,15 +49,15 @@ def member_curves(
     return Curves(own.pop("steps"), own.pop("valid_steps"), own)
 
 
-def block_means(values: NDArray, most: int) -> NDArray:
-    """The last axis, averaged over at most `most` blocks whose sizes differ by one at most.
+def block_means(values: NDArray, blocks: int) -> NDArray:
+    """The last axis, averaged over at most so many `blocks`, whose sizes differ by one at most.
 
     Only finite values count, so that a metric which is undefined on some steps keeps its curve.
     """
     length = values.shape[-1]
-    if length <= most:
+    if length <= blocks:
         return values
-    starts, finite = np.arange(most) * length // most, np.isfinite(values)
+    starts, finite = np.arange(blocks) * length // blocks, np.isfinite(values)
     sums = np.add.reduceat(np.where(finite, values, 0), starts, axis=-1, dtype=float)
     with np.errstate(invalid="ignore"):
         return sums / np.add.reduceat(finite, starts, axis=-1, dtype=int)

@@ -23,9 +23,8 @@ from jaxgpt.storage.arrays import read_arrays
 from jaxgpt.studies.answer import ranked_arms
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.curves import is_validation
-from jaxgpt.studies.directory import MARKER
 from jaxgpt.studies.goal import Goal
-from jaxgpt.studies.location import TOP, read_sources
+from jaxgpt.studies.location import MARKER, TOP, read_sources
 from jaxgpt.studies.plan import read_plan
 from jaxgpt.studies.results import RESULTS, Arm, Comparison, load_study, study_directory
 

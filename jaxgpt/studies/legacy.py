@@ -1,4 +1,4 @@
-"""Recognising the study in a directory of the first release, which recorded no study file."""
+"""Recognising the study in a directory of format 1, which records no study file."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -144,7 +144,7 @@ def holm(ps: Sequence[float]) -> list[float]:
     return np.minimum(adjusted, 1).tolist()
 
 
-def seeds_to_settle(differences: NDArray, family: int, margin: float = 0) -> int | None:
+def seeds_to_settle(differences: NDArray, family: int, margin: float) -> int | None:
     """The seeds that would give a verdict four times in five, were the observed difference true."""
     distance = max(size := abs(differences.mean()), margin - size)
     n = np.unique(np.geomspace(2, MAX_SEEDS, 400).round())

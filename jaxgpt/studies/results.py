@@ -252,8 +252,8 @@ class Study(Struct, frozen=True, dict=True):
         """The points for a table: best first, or where none is best, in the study's own order."""
         if self.comparable:
             return self.points
-        places = {(r.arm, *map(r.point.get, self.varied)): i for i, r in enumerate(self.results)}
-        return sorted(self.points, key=lambda p: places[(p.arm, *map(p.point.get, self.varied))])
+        places = {point_key(self, row): index for index, row in enumerate(self.results)}
+        return sorted(self.points, key=lambda point: places[point_key(self, point)])
 
     @property
     def best(self) -> Point | None:
@@ -286,6 +286,11 @@ class Study(Struct, frozen=True, dict=True):
                 for r in members
             }
         return [found[result.cohort, result.member] for result in results]
+
+
+def point_key(study: Study, row: Point | Result) -> tuple[Value, ...]:
+    """Equal for a point and each of its runs."""
+    return row.arm, *map(row.point.get, study.varied)
 
 
 def study_directory(folder: Path) -> Path:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from jaxgpt.config import LENGTHS
 from jaxgpt.errors import UserError
 from jaxgpt.studies.power_law import Estimate, PowerLaw
-from jaxgpt.studies.results import Result, Study, Values, load_study
+from jaxgpt.studies.results import Result, Study, Values, load_study, point_key
 
 MIN_BUDGETS = 3
 # Sizes within this factor are variants of one model.
@@ -109,10 +109,10 @@ def trials_of(study: Study) -> list[Trial]:
     groups: dict[object, list[Result]] = collections.defaultdict(list)
     for row in study.results:
         if row.phase == "sweep":
-            groups[row.arm, *map(row.point.get, study.varied)].append(row)
+            groups[point_key(study, row)].append(row)
     trials = []
     for point in study.points:
-        rows = groups[point.arm, *map(point.point.get, study.varied)]
+        rows = groups[point_key(study, point)]
         if point.valid_loss and rows and all(row.status == "ok" and row.flops for row in rows):
             flops = statistics.fmean(row.flops or 0 for row in rows)
             tokens, size = statistics.fmean(row.tokens for row in rows), rows[0].parameters

@@ -87,7 +87,7 @@ def one_seed(name: str, baseline: Scores, scores: Scores, goal: Goal) -> Differe
 
 def differences(baseline: Scores, scores: Scores, goal: Goal) -> NDArray:
     """A run with no score loses to any other by an infinite margin, and two of them tie."""
-    pairs, worst = itertools.zip_longest(scores, baseline), goal.sign * math.inf
+    pairs, worst = zip(scores, baseline, strict=True), goal.sign * math.inf
     filled = ([worst if score is None else score for score in pair] for pair in pairs)
     return np.array([0.0 if own == other else own - other for own, other in filled], float)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from jaxgpt.accel import hosts
 from jaxgpt.config import idle_lengths
 from jaxgpt.engine.progress import Progress
 from jaxgpt.storage.files import write_whole
@@ -121,6 +122,23 @@ def rank_points(results: Sequence[Result], goal: Goal) -> list[Point]:
     return [point for point, _ in sorted(pairs, key=lambda pair: standing(*pair))]
 
 
+def study_of(folder: Path, arms: Sequence[Candidate], results: list[Result], goal: Goal) -> Study:
+    """The rows and their ranked points. The caller adds its verdict and its notes."""
+    return Study(
+        path=str(folder),
+        unit=goal.loss_unit,
+        varied=varied_keys(arms),
+        results=results,
+        points=rank_points([row for row in results if row.phase in ("sweep", "tune")], goal),
+        comparison=None,
+        notes=[],
+        runs=len(results),
+        trained=0,
+        metric=goal.metric,
+        target=goal.target,
+    )
+
+
 def as_csv(study: Study) -> str:
     def cell(value: Value) -> Value:
         if isinstance(value, tuple):
@@ -136,6 +154,8 @@ def as_csv(study: Study) -> str:
 
 
 def write_study(study: Study, design: Design, source: Source) -> None:
+    if not hosts.is_leader():
+        return
     path = Path(study.path)
     path.mkdir(exist_ok=True)
     # The user's own file may be the one in this directory.

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from jaxgpt.accel import hosts
 from jaxgpt.accel.memory import check_fits
 from jaxgpt.config import Config, Settings, flatten, override
 from jaxgpt.data.tasks.table import TASKS
@@ -42,8 +41,7 @@ from jaxgpt.studies.summary import (
     describe_points,
     mean_of,
     point_of,
-    rank_points,
-    varied_keys,
+    study_of,
     write_study,
 )
 
@@ -65,10 +63,12 @@ class Preview(NamedTuple):
     """Of an adaptive search, of which `runs` are only the first round."""
 
 
-def job_maker(
-    study: Source, out: str | Path | None, design: Design, arms: Sequence[Candidate]
-) -> JobMaker:
-    return JobMaker(design, is_of_format_1(locate(study, out, arms, create=False)))
+def read_study(
+    study: Source, out: str | Path | None, more: Settings
+) -> tuple[Design, list[Candidate], JobMaker]:
+    design = read_design(study, more)
+    arms = arms_of(study, out, design)
+    return design, arms, JobMaker(design, is_of_format_1(locate(study, out, arms, create=False)))
 
 
 def all_jobs(
@@ -171,7 +171,7 @@ def fresh_seeds(design: Design) -> list[int]:
     return [FIRST_FRESH_SEED + design.first_seed + seed for seed in range(count)]
 
 
-def obstacle(jobs: Sequence[Job]) -> str | None:
+def why_unranked(jobs: Sequence[Job]) -> str | None:
     """Why no point can be called best, if so."""
     if not same_validation_text(jobs):
         return "These runs are scored on different validation text, so none is best."
@@ -189,9 +189,8 @@ def confirmation(rows: Sequence[Result], goal: Goal) -> Confirmation:
 
 def preview_sweep(study: Source = None, out: str | Path | None = None, **design: Any) -> Preview:
     """The runs and compilations of `sweep`, with nothing trained or written."""
-    plan = read_design(study, design)
-    arms, seeds = arms_of(study, out, plan), plan.seed_list(1)
-    jobs = all_jobs(maker := job_maker(study, out, plan, arms), "sweep", arms, seeds)
+    plan, arms, maker = read_study(study, out, design)
+    jobs = all_jobs(maker, "sweep", arms, seeds := plan.seed_list(1))
     directory = directory_for(locate(study, out, arms, create=False), plan, jobs)
     if plan.adaptive:
         jobs = next_round(searches(maker, arms, "sweep", seeds, goal_of(jobs)))
@@ -199,9 +198,8 @@ def preview_sweep(study: Source = None, out: str | Path | None = None, **design:
 
 
 def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings) -> Study:
-    design = read_design(study, more)
-    arms, seeds = arms_of(study, out, design), design.seed_list(1)
-    jobs = all_jobs(maker := job_maker(study, out, design, arms), "sweep", arms, seeds)
+    design, arms, maker = read_study(study, out, more)
+    jobs = all_jobs(maker, "sweep", arms, seeds := design.seed_list(1))
     goal, directory = goal_of(jobs), directory_for(locate(study, out, arms), design, jobs, quiet)
     with directory.open():
         folder, notes = claim(directory.path, study, "sweep", design), start_notes(arms)
@@ -214,24 +212,11 @@ def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings
         record_look(directory.path, results)
         if not all(job.dataset.valid.targets for job in jobs):
             notes.append("The validation split is empty, so there is no validation loss.")
-        if unranked := obstacle(jobs):
+        if unranked := why_unranked(jobs):
             notes.append(unranked)
         if goal.target and not same_evaluations(jobs):
             notes.append("Runs that are evaluated more often are seen to reach the target sooner.")
-        found = Study(
-            path=str(folder),
-            unit=goal.loss_unit,
-            varied=varied_keys(arms),
-            results=results,
-            points=rank_points([result for result in results if result.phase == "sweep"], goal),
-            comparison=None,
-            notes=[],
-            runs=0,
-            trained=0,
-            comparable=not unranked,
-            metric=goal.metric,
-            target=goal.target,
-        )
+        found = replace(study_of(folder, arms, results, goal), comparable=not unranked)
         if (fresh := fresh_seeds(design)) and (best := found.best):
             own = (r.arm == best.arm and r.point == best.point for r in results)
             row, arm = next(itertools.compress(rows, own)), {a.name: a for a in arms}[best.arm]
@@ -240,6 +225,5 @@ def run_sweep(study: Source, out: str | Path | None, quiet: bool, more: Settings
             found = replace(found, results=results + again, confirmation=confirmation(again, goal))
         notes = common_notes(found.results, goal, directory.path, folder) + notes
         found = replace(found, notes=notes, runs=len(found.results), trained=directory.trained)
-        if hosts.is_leader():
-            write_study(found, design, study)
+        write_study(found, design, study)
     return found
