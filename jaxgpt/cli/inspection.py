@@ -11,7 +11,7 @@ import jaxgpt
 from jaxgpt.cli.flags import add_run
 from jaxgpt.cli.output import Output, number
 from jaxgpt.errors import UserError
-from jaxgpt.reports.labels import columns, padded
+from jaxgpt.reports.labels import display_width, padded
 
 if TYPE_CHECKING:
     from jaxgpt.runs.inspection import Inspection
@@ -39,24 +39,26 @@ def inspect(args: Namespace) -> Output:
         raise UserError(f"--top cannot be {args.top}; give 1 or more")
     run = jaxgpt.load(args.run, args.step)
     layers = chosen("layer", args.layer, run.config.model.layers)
-    seen = jaxgpt.inspect(run, args.prompt)
-    heads = chosen("head", args.head, seen.attention.shape[1])
-    if seen.dropped:
-        log.warning("The context holds only the last %d tokens of the prompt.", len(seen.tokens))
+    inspection = jaxgpt.inspect(run, args.prompt)
+    heads = chosen("head", args.head, inspection.attention.shape[1])
+    if inspection.dropped:
+        log.warning(
+            "The context holds only the last %d tokens of the prompt.", len(inspection.tokens)
+        )
     if args.picture:
         from jaxgpt.reports.attention import save_attention
 
-        save_attention(seen, args.picture, layers, heads)
+        save_attention(inspection, args.picture, layers, heads)
         log.info("Drew %s.", args.picture)
     if not args.json:
-        return Output({}, show(seen, args.top, layers, heads))
+        return Output({}, show(inspection, args.top, layers, heads))
     fields = {
-        "tokens": seen.tokens,
-        "ids": seen.ids.tolist(),
-        "dropped": seen.dropped,
-        "loss": seen.loss.tolist(),
-        "next": [candidate._asdict() for candidate in seen.next(args.top)],
-        "attention": seen.attention[layers][:, heads].tolist(),
+        "tokens": inspection.tokens,
+        "ids": inspection.ids.tolist(),
+        "dropped": inspection.dropped,
+        "loss": inspection.loss.tolist(),
+        "next": [candidate._asdict() for candidate in inspection.next(args.top)],
+        "attention": inspection.attention[layers][:, heads].tolist(),
     }
     return Output(fields, "")
 
@@ -68,31 +70,31 @@ def chosen(kind: str, index: int | None, count: int) -> list[int]:
     return list(range(count)) if index is None else [index]
 
 
-def show(seen: "Inspection", top: int, layers: list[int], heads: list[int]) -> str:
-    tokens, _, probabilities = zip(*seen.next(top), strict=True)
-    losses = [None, *seen.loss[1:].tolist()]
+def show(inspection: "Inspection", top: int, layers: list[int], heads: list[int]) -> str:
+    tokens, _, probabilities = zip(*inspection.next(top), strict=True)
+    losses = [None, *inspection.loss[1:].tolist()]
     lines = ["Likeliest next tokens"]
     for name, p in zip(column(tokens), probabilities, strict=True):
         lines.append(f"{name}{p:7.2%}  {'█' * round(BAR * p)}")
     lines += ["", "Loss of each token, in nats"]
-    for name, loss in zip(column(seen.tokens), losses, strict=True):
+    for name, loss in zip(column(inspection.tokens), losses, strict=True):
         lines.append(f"{name}{number(loss):>7}  {'█' * round(min(BAR, 3 * (loss or 0)))}")
     if not heads:
         lines += ["", "This model's block has no attention to show."]
         return "\n".join(line.rstrip() for line in lines)
     key = ", ".join(f"{s} over {edge:.0%}" for s, edge in zip(SHADES[1:], SHADE_EDGES, strict=True))
     lines += ["", f"Attention: what each token (row) takes from each token (column); {key}"]
-    if len(seen.tokens) > MAX_MAPPED:
+    if len(inspection.tokens) > MAX_MAPPED:
         lines.append(f"These are the last {MAX_MAPPED} tokens; --picture and --json have all.")
     for layer in layers:
-        lines += maps(seen, layer, heads)
+        lines += maps(inspection, layer, heads)
     return "\n".join(line.rstrip() for line in lines)
 
 
-def maps(seen: "Inspection", layer: int, heads: list[int]) -> list[str]:
+def maps(inspection: "Inspection", layer: int, heads: list[int]) -> list[str]:
     """A layer's heads, side by side as far as the terminal allows."""
-    names = column(seen.tokens[-MAX_MAPPED:])
-    T, margin = len(names), columns(names[0])
+    names = column(inspection.tokens[-MAX_MAPPED:])
+    T, margin = len(names), display_width(names[0])
     titles = {head: f"layer {layer} head {head}" for head in heads}
     width = max(T, *map(len, titles.values())) + 2
     across = max(1, (shutil.get_terminal_size().columns - margin) // width)
@@ -101,7 +103,7 @@ def maps(seen: "Inspection", layer: int, heads: list[int]) -> list[str]:
         shown = heads[band * across : (band + 1) * across]
         lines += ["", " " * margin + "".join(titles[head].ljust(width) for head in shown)]
         for t, name in enumerate(names):
-            rows = seen.attention[layer, shown, t - T, -T:][:, : t + 1].tolist()
+            rows = inspection.attention[layer, shown, t - T, -T:][:, : t + 1].tolist()
             lines.append(name + "".join("".join(map(shade, row)).ljust(width) for row in rows))
     return lines
 
@@ -115,7 +117,7 @@ def column(tokens: Sequence[str]) -> list[str]:
     from jaxgpt.runs.inspection import label
 
     names = list(map(label, tokens))
-    width = max(map(columns, names))
+    width = max(map(display_width, names))
     return [f"  {padded(name, width)}  " for name in names]
 
 

@@ -1,8 +1,10 @@
 """What a command gives back, and how it reaches the terminal."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from jaxgpt.reports.labels import display_width, padded, setting
 
 # Control characters other than tab and newline, which could drive a terminal.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,6 +24,15 @@ def printable(text: str) -> str:
 
 def number(value: float | None, form: str = ".4f") -> str:
     return "none" if value is None else format(value, form)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [
+        [setting(cell).replace("\n", " ") if cell != "" else "" for cell in row]
+        for row in (header, *rows)
+    ]
+    widths = [max(map(display_width, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(padded, row, widths)).rstrip() for row in cells)
 
 
 def listing(rows: Mapping[str, object]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jaxgpt
-from jaxgpt.cli.output import Output
+from jaxgpt.cli.output import Output, table
 from jaxgpt.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,7 +62,6 @@ def scaling(args: Namespace) -> Output:
 
 
 def described(laws: Sequence["ScalingLaw"], ahead: Sequence[float | None] = (None,)) -> Output:
-    from jaxgpt.cli.studies import table
     from jaxgpt.reports.laws import HEADER, budget_rows, forecast, formula, remarks
 
     fields, texts = [], []

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import jaxgpt
 from jaxgpt.cli.flags import add_run, add_settings, given_settings
 from jaxgpt.cli.hosts import add_host_flags
-from jaxgpt.cli.output import Output, listing, number
-from jaxgpt.cli.studies import table
+from jaxgpt.cli.output import Output, listing, number, table
 from jaxgpt.config import KEYS, PRESETS, Config, override
 from jaxgpt.errors import UserError
 

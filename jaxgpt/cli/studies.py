@@ -1,7 +1,6 @@
 """The commands `sweep`, `compare` and `extract`."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,25 +8,15 @@ import msgspec
 
 import jaxgpt
 from jaxgpt.cli.hosts import add_host_flags
-from jaxgpt.cli.output import Output, number
+from jaxgpt.cli.output import Output, number, table
 from jaxgpt.cli.reports import described
-from jaxgpt.reports.labels import columns as width_of
-from jaxgpt.reports.labels import padded, setting
+from jaxgpt.reports.labels import setting
 
 if TYPE_CHECKING:
     from jaxgpt.studies.results import Arm, Study
     from jaxgpt.studies.sweep import Preview
 
 SHOWN_POINTS = 20
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [
-        [setting(cell).replace("\n", " ") if cell != "" else "" for cell in row]
-        for row in (header, *rows)
-    ]
-    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(padded, row, widths)).rstrip() for row in cells)
 
 
 def study_flags(parser: ArgumentParser) -> None:

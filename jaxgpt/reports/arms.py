@@ -20,7 +20,7 @@ from jaxgpt.reports.canvas import (
     name_axes,
     picture,
 )
-from jaxgpt.reports.labels import columns, number, setting, shorten
+from jaxgpt.reports.labels import display_width, number, setting, shorten
 from jaxgpt.reports.scales import highest_shown, outlying
 from jaxgpt.studies.goal import Goal
 from jaxgpt.studies.results import Comparison, Point
@@ -47,7 +47,7 @@ def draw_rows(rows: list[Row], summary: str) -> Axes:
     if narrow := is_narrow():
         [axes] = canvas(0.3 + 0.5 * len(rows), legend, left=0.3, right=0.3)
     else:
-        left = max(LEFT, 0.2 + LETTER * max(map(columns, names)))
+        left = max(LEFT, 0.2 + LETTER * max(map(display_width, names)))
         [axes] = canvas(0.3 + 0.36 * len(rows), legend, left=left, right=0.95)
     words: Style = {"va": "center_baseline", "transform": axes.get_yaxis_transform()}
     for y, row in enumerate(rows):

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 
-from jaxgpt.reports.labels import columns, shorten, wrapped
+from jaxgpt.reports.labels import display_width, shorten, wrapped
 
 log = logging.getLogger("jaxgpt")
 
@@ -112,7 +112,7 @@ def at_both_widths(draw: Callable[Arguments, Drawn]) -> Callable[Arguments, Draw
     return both
 
 
-def look(index: int) -> Style:
+def line_style(index: int) -> Style:
     """Shape repeats what colour says, for print in grey."""
     return {"color": COLOURS[index], "marker": MARKERS[index]}
 
@@ -132,7 +132,7 @@ def canvas(
     x, row, rows = start, 0, 1
     for text, line in legend:
         label = wrapped(shorten(text, 80), int((width - start - 0.3) / LETTER))
-        size = 0.45 + LETTER * max(map(columns, label))
+        size = 0.45 + LETTER * max(map(display_width, label))
         if x > start and (x + size > width + 0.1 or len(label) > 1):
             x, row = start, rows
         y = -LINE * (row + 0.6)
@@ -177,9 +177,9 @@ def picture(name: str, caption: str, axes: Axes) -> Picture:
 
 def as_pdf(picture: Picture) -> bytes:
     metadata = {"Creator": CREATOR, "CreationDate": None}
-    with warnings.catch_warnings(record=True) as signals:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", MISSING_LETTER)
         picture.figure.savefig(pdf := io.BytesIO(), format="pdf", metadata=metadata)
-    if any(re.match(MISSING_LETTER, str(warning.message)) for warning in signals):
+    if any(re.match(MISSING_LETTER, str(warning.message)) for warning in caught):
         log.warning("The font of %s.pdf lacks some letters; use the SVG instead.", picture.name)
     return pdf.getvalue()

@@ -12,13 +12,16 @@ def other_shares(study: Study) -> list[str]:
     return [name for name in reversed(study.shares) if study.target or name != study.metric]
 
 
+def further_metrics(study: Study) -> list[str]:
+    return [*other_shares(study), *["loss"] * (not study.goal.is_loss)]
+
+
 def further_point_header(study: Study) -> list[str]:
-    return [*map(in_words, other_shares(study)), *["loss"] * (not study.goal.is_loss)]
+    return list(map(in_words, further_metrics(study)))
 
 
 def further_point_cells(study: Study, point: Point, number: Number) -> list[str]:
-    names = [*other_shares(study), *["loss"] * (not study.goal.is_loss)]
-    return [number(getattr(point, f"valid_{name}"), ".4f") for name in names]
+    return [number(getattr(point, f"valid_{name}"), ".4f") for name in further_metrics(study)]
 
 
 def further_arm_header(study: Study) -> list[str]:

@@ -23,7 +23,7 @@ from jaxgpt.reports.labels import setting
 from jaxgpt.reports.scales import padding
 from jaxgpt.studies.curves import Curves, Line, block_means, is_validation
 
-MOST = len(COLOURS)
+MAX_SERIES = len(COLOURS)
 POINTS = 200
 LOSSES = ("loss", "valid_loss")
 
@@ -54,7 +54,8 @@ class Series(NamedTuple):
         return [(steps * self.step_size, values) for steps, values in lines]
 
     def band(self, metric: str, block: float = 0) -> "Band":
-        return band(self.lines(metric), block)
+        """Only a metric of the training steps is averaged over blocks of length `block`."""
+        return band(self.lines(metric), 0 if is_validation(metric) else block)
 
     @property
     def entry(self) -> str:
@@ -69,6 +70,10 @@ def along(series: list[Series], against: Against | None) -> list[Series]:
     against, sizes = step_sizes(moved, against)
     idle = max(sizes.values(), default=1)  # For those that took no step.
     return [own._replace(against=against, step_size=sizes.get(own.label, idle)) for own in series]
+
+
+def logged_metrics(series: list[Series]) -> set[str]:
+    return {name for own in series for curves in own.curves for name in curves.metrics}
 
 
 def axis_name(series: list[Series]) -> str:
@@ -86,6 +91,8 @@ class Band(NamedTuple):
 
 def aligned(lines: list[Line]) -> tuple[NDArray, NDArray]:
     """The steps that every seed reached, so that none is quietly left out, and [seeds, steps]."""
+    if not all(len(steps) for steps, _ in lines):
+        return np.empty(0), np.empty((len(lines), 0))
     steps = max((steps for steps, _ in lines), key=lambda steps: (steps[-1], len(steps)))
     values = np.array([np.interp(steps, *line, right=np.nan) for line in lines])
     whole = np.isfinite(values).all(0)
@@ -93,10 +100,10 @@ def aligned(lines: list[Line]) -> tuple[NDArray, NDArray]:
 
 
 def band(lines: list[Line], block: float = 0) -> Band:
-    if not all(len(steps) for steps, _ in lines):
-        return Band(*np.empty((4, 0)))
     steps, values = aligned(lines)
-    points = min(POINTS, math.ceil(steps.max(initial=0) / block)) if block else POINTS
+    if not len(steps):
+        return Band(*np.empty((4, 0)))
+    points = min(POINTS, math.ceil(steps.max() / block)) if block else POINTS
     quartiles = np.quantile(block_means(values, points), [0.25, 0.5, 0.75], axis=0)
     return Band(block_means(steps, points), *quartiles)
 
@@ -123,12 +130,9 @@ def extent(series: list[Series]) -> tuple[float, float]:
 
 @at_both_widths
 def draw_curves(series: list[Series], caption: str) -> list[Picture]:
-    """The losses of at most MOST series; no picture if none of them took a step."""
+    """The losses of at most MAX_SERIES series; no picture if none of them took a step."""
     last, block = extent(series)
-    training, validation = (
-        [own.band(metric, 0 if is_validation(metric) else block) for own in series]
-        for metric in LOSSES
-    )
+    training, validation = ([own.band(metric, block) for own in series] for metric in LOSSES)
     if not any(len(line.steps) for line in training):
         return []
     panels = {"training": training}

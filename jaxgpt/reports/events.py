@@ -24,7 +24,7 @@ TAGS |= {f"valid_{name}": f"{name}/valid" for name in TAGS}
 def logs(source: Study | list[Record]) -> Iterator[tuple[list[str], Curves]]:
     """Each run's folder names and curves."""
     if isinstance(source, Study):
-        for result, curves in zip(source.results, source.curves(source.results), strict=True):
+        for result, curves in zip(source.results, source.curves(), strict=True):
             point = settings(result.point, source.varied)
             yield [result.phase, result.arm, point, f"seed {result.seed}"], curves
     else:

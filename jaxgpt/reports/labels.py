@@ -58,33 +58,33 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def columns(text: str) -> int:
+def display_width(text: str) -> int:
     """The width in characters, where a Chinese one counts as two and an accent as none."""
     spacing = (letter for letter in text if unicodedata.category(letter) != "Mn")
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
 
 
 def padded(text: str, width: int) -> str:
-    return text + " " * (width - columns(text))
+    return text + " " * (width - display_width(text))
 
 
 def legible(text: str) -> str:
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def shorten(text: str, most: int) -> str:
+def shorten(text: str, max_width: int) -> str:
     """One line for a figure. It loses its middle, since names tend to differ at their ends."""
     short = text = legible(text)
-    keep = most // 2
-    while columns(short) > most:
+    keep = max_width // 2
+    while display_width(short) > max_width:
         short, keep = f"{text[:keep]}…{text[-keep:]}", keep - 1
     return short
 
 
-def wrapped(text: str, most: int) -> list[str]:
+def wrapped(text: str, max_width: int) -> list[str]:
     """Lines of at most so many columns."""
-    lines, letters = [text], most
-    while max(map(columns, lines)) > most:
+    lines, letters = [text], max_width
+    while max(map(display_width, lines)) > max_width:
         lines, letters = textwrap.wrap(text, letters) or [""], letters - 1
     return lines
 

@@ -13,7 +13,7 @@ from jaxgpt.reports.canvas import (
     at_both_widths,
     canvas,
     figure_width,
-    look,
+    line_style,
     name_axes,
     picture,
 )
@@ -71,7 +71,7 @@ def draw_against(
         "^": ("above the scale", [point for point in placed if (goal.mean(point) or 0) > high]),
     }
     legend = [
-        (name, look(i))
+        (name, line_style(i))
         for i, (name, points) in enumerate(arms.items())
         if len(arms) > 1 and having(points, key)
     ]
@@ -100,7 +100,7 @@ def draw_against(
         # Arms step aside a little, so that their error bars do not hide each other.
         shift = (index - (len(arms) - 1) / 2) * np.ptp(scale.limits) * 0.008
         if own := having(points, key):
-            joined |= draw_arm(axes, own, key, ties, scale, shift, high, look(index), goal)
+            joined |= draw_arm(axes, own, key, ties, scale, shift, high, line_style(index), goal)
         for mark, (_, misfit) in misfits.items():
             if values := list({point.point[key]: 0 for point in misfit if point.arm == name}):
                 y = [edge + outward * (2 if mark == "x" else 1)] * len(values)

@@ -20,7 +20,7 @@ from jaxgpt.reports.canvas import (
     name_axes,
     picture,
 )
-from jaxgpt.reports.labels import columns, number
+from jaxgpt.reports.labels import display_width, number
 from jaxgpt.reports.points import (
     BEST,
     MAX_DOTS,
@@ -76,8 +76,8 @@ def draw_cells(
     grid = forms_grid(cells)
     across, up = Scale(xs, grid), Scale(ys, grid)
     height = float(np.clip(0.3 * len(up.values), 1.6, 3.2))
-    y_ticks = up.ticks(height, upright=True)
-    left = max(LEFT, 0.42 + LETTER * max(map(columns, y_ticks[1]), default=0))
+    y_ticks = up.ticks(height, vertical=True)
+    left = max(LEFT, 0.42 + LETTER * max(map(display_width, y_ticks[1]), default=0))
     width = figure_width() - left - 1
     x, y, loss = across(xs), up(ys), scores(list(cells.values()), goal)
     failed = np.isnan(loss)
@@ -118,7 +118,7 @@ def draw_cells(
     axes.set_yticks(*y_ticks)
     axes.set(xlim=across.limits, ylim=up.limits)
     across.mark_cuts(axes)
-    up.mark_cuts(axes, upright=True)
+    up.mark_cuts(axes, vertical=True)
     name_axes(axes, across.label(keys[0]), up.label(keys[1]), left, tick_lines)
     bar = axes.inset_axes((1 + 0.15 / width, 0, 0.12 / width, 1))
     extend = "max" if np.nanmax(loss) > shades.vmax else "neither"

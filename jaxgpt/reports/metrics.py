@@ -7,12 +7,20 @@ import numpy as np
 from matplotlib.ticker import NullLocator
 
 from jaxgpt.reports.canvas import Picture, at_both_widths, canvas, name_axes, picture
-from jaxgpt.reports.curves import LOSSES, Band, Series, axis_name, draw_panel, extent, legend
+from jaxgpt.reports.curves import (
+    LOSSES,
+    Band,
+    Series,
+    axis_name,
+    draw_panel,
+    extent,
+    legend,
+    logged_metrics,
+)
 from jaxgpt.reports.labels import NOTHING, number, setting, shorten
 from jaxgpt.reports.page import Section, Table
 from jaxgpt.reports.scales import round_values
 from jaxgpt.reports.shares import paired_shares
-from jaxgpt.studies.curves import is_validation
 
 # Every run has these. They are drawn last, and only to help read metrics that were asked for.
 ROUTINE = ("lr", "tokens")
@@ -21,15 +29,12 @@ LEFT = 1.0
 
 
 def metrics_section(series: list[Series]) -> Section:
-    logged = {name for own in series for curves in own.curves for name in curves.metrics}
-    names = sorted(logged.difference(LOSSES), key=lambda name: (name in ROUTINE, name))
+    logged = logged_metrics(series).difference(LOSSES)
+    names = sorted(logged, key=lambda name: (name in ROUTINE, name))
     last, block = extent(series)
     if not (names and last):
         return Section("Other metrics")
-    bands = {
-        name: [own.band(name, 0 if is_validation(name) else block) for own in series]
-        for name in names
-    }
+    bands = {name: [own.band(name, block) for own in series] for name in names}
     drawn = {prefix + name for name in paired_shares(series) for prefix in ("", "valid_")}
     asked = bool(set(names).difference(ROUTINE, drawn))
     pictures = [

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from jaxgpt.reports.canvas import Picture
-from jaxgpt.reports.labels import columns, legible
+from jaxgpt.reports.labels import display_width, legible
 
 # A table with more rows shows the first half of so many, until the reader asks for all.
 MAX_ROWS = 100
@@ -36,9 +36,9 @@ class Table(NamedTuple):
         """About how wide it is. On a smaller screen, a row becomes a block of labelled values."""
         widths = []
         for index, (title, *cells) in enumerate(zip(self.header, *self.rows, strict=True)):
-            width = columns(max(cells, key=len, default=""))
+            width = display_width(max(cells, key=len, default=""))
             width = min(width, LONG + 3) if index < self.names else width
-            widths.append(3 + max([width, *map(columns, title.split())]))
+            widths.append(3 + max([width, *map(display_width, title.split())]))
         return sum(widths)
 
 
@@ -61,7 +61,7 @@ def css_text(text: str) -> str:
     return "".join(f"\\{ord(letter):x} " for letter in legible(text))
 
 
-def render(page: Page, figures: str, checksums: Sequence[str] = ()) -> str:
+def render(page: Page, figures: str, checksums: Sequence[str]) -> str:
     """`figures` names the folder beside the page that holds the same pictures as files.
 
     The page keeps their `checksums`, by which the next report tells which of them were edited.

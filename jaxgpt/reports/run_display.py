@@ -25,15 +25,19 @@ def display_run(run: Run) -> str:
     return display(page.findings, table, first_image(curves.pictures), page.notes)
 
 
-def display_inspection(seen: Inspection) -> str:
-    rows = [[label(token), str(id), f"{p:.2%}"] for token, id, p in seen.next(MAX_ROWS // 2)]
+def display_inspection(inspection: Inspection) -> str:
+    rows = [[label(token), str(id), f"{p:.2%}"] for token, id, p in inspection.next(MAX_ROWS // 2)]
     table = Table("The likeliest next tokens.", ["token", "id", "probability"], rows)
-    L, H = seen.attention.shape[:2]
+    L, H = inspection.attention.shape[:2]
     layers, heads = range(min(L, MAX_MAPS)), range(min(H, MAX_MAPS))
     caption = "The prompt's losses and the next token" + ", and each head's attention" * bool(H)
     notes = []
     if H and len(layers) * len(heads) < L * H:
         notes.append(f"These are {len(layers) * len(heads)} of {L * H} heads; attention has all.")
-    if seen.dropped:
-        notes.append(f"The context holds only the last {len(seen.tokens)} tokens of the prompt.")
-    return display([], table, Image(f"{caption}.", rendered(seen, layers, heads), "png"), notes)
+    if inspection.dropped:
+        notes.append(
+            f"The context holds only the last {len(inspection.tokens)} tokens of the prompt."
+        )
+    return display(
+        [], table, Image(f"{caption}.", rendered(inspection, layers, heads), "png"), notes
+    )

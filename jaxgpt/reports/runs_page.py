@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from jaxgpt.reports.costs import Against
-from jaxgpt.reports.curves import MOST, Series, along, draw_curves
+from jaxgpt.reports.curves import MAX_SERIES, Series, along, draw_curves
 from jaxgpt.reports.labels import count, differing, duration, number, setting, settings
 from jaxgpt.reports.metrics import metrics_section
 from jaxgpt.reports.page import Finding, Page, Section, Table
@@ -23,12 +23,12 @@ def runs_page(records: list[Record], against: Against | None = None) -> Page:
     groups = pool(records, keys)
     shown = list(groups)
     caption = ""
-    if len(groups) > MOST and not on_one_scale(records):
-        shown, caption = shown[:MOST], f"The first {MOST} of {len(groups):,}."
-    elif len(groups) > MOST:
-        leaders = sorted(groups, key=lambda label: mean_loss(groups[label]))[:MOST]
+    if len(groups) > MAX_SERIES and not on_one_scale(records):
+        shown, caption = shown[:MAX_SERIES], f"The first {MAX_SERIES} of {len(groups):,}."
+    elif len(groups) > MAX_SERIES:
+        leaders = sorted(groups, key=lambda label: mean_loss(groups[label]))[:MAX_SERIES]
         shown = [label for label in groups if label in leaders]
-        caption = f"The best {MOST} of {len(groups):,}, by validation loss."
+        caption = f"The best {MAX_SERIES} of {len(groups):,}, by validation loss."
     series = [
         Series(
             label,
@@ -58,7 +58,7 @@ def runs_page(records: list[Record], against: Against | None = None) -> Page:
 
 def pool(records: list[Record], keys: list[str]) -> dict[str, list[Record]]:
     """Runs by label. Seeds of one config share a label, unless they are few and all there is."""
-    if keys != ["seed"] or len(records) > MOST:
+    if keys != ["seed"] or len(records) > MAX_SERIES:
         keys = [key for key in keys if key != "seed"]
     groups = collections.defaultdict(list)
     repeats: collections.Counter[object] = collections.Counter()

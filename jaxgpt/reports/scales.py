@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from jaxgpt.reports.canvas import LETTER, PAPER, is_narrow
-from jaxgpt.reports.labels import columns, setting, shorten
+from jaxgpt.reports.labels import display_width, setting, shorten
 from jaxgpt.studies.goal import Goal
 
 FEW = 12
@@ -51,10 +51,10 @@ class Scale:
         places = self.uncut(values)
         return np.interp(places, self.knots, self.moved) if len(self.cuts) else places
 
-    def mark_cuts(self, axes: Axes, upright: bool = False) -> None:
-        edge = axes.get_yaxis_transform() if upright else axes.get_xaxis_transform()
+    def mark_cuts(self, axes: Axes, vertical: bool = False) -> None:
+        edge = axes.get_yaxis_transform() if vertical else axes.get_xaxis_transform()
         for cut in self.cuts:
-            x, y = (self.moved[cut : cut + 2].mean(), 0)[:: -1 if upright else 1]
+            x, y = (self.moved[cut : cut + 2].mean(), 0)[:: -1 if vertical else 1]
             axes.text(x, y, "//", transform=edge, ha="center", va="center", bbox=PAPER)
 
     def label(self, key: str) -> str:
@@ -73,7 +73,7 @@ class Scale:
         axes.set_xticks(places, labels)
         return 1 + max((label.count("\n") for label in labels), default=0)
 
-    def ticks(self, inches: float, upright: bool = False) -> tuple[list[float], list[str]]:
+    def ticks(self, inches: float, vertical: bool = False) -> tuple[list[float], list[str]]:
         """Places and labels that do not collide on an axis of this length."""
         values = self.values
         if self.kind != "categories" and len(values) > FEW:
@@ -87,23 +87,23 @@ class Scale:
                 or part
             ]
         low, high = self.limits
-        most = max(10, int(inches / len(values) / LETTER) - 1)
-        most = (12 if is_narrow() else 24) if upright else most
-        labels = [shorten(setting(value, 4), most) for value in values]
+        max_width = max(10, int(inches / len(values) / LETTER) - 1)
+        max_width = (12 if is_narrow() else 24) if vertical else max_width
+        labels = [shorten(setting(value, 4), max_width) for value in values]
         places = self(values)
         middles = (places - low) / (high - low) * inches
         # A word that is left out cannot be guessed from its neighbours, so words take more lines.
-        lines = spaced(middles, labels, 1 if upright or self.numeric else 3, upright)
+        lines = spaced(middles, labels, 1 if vertical or self.numeric else 3, vertical)
         return [places[i] for i in lines], ["\n" * line + labels[i] for i, line in lines.items()]
 
 
 def spaced(
-    middles: NDArray, labels: Sequence[str], lines: int = 1, upright: bool = False
+    middles: NDArray, labels: Sequence[str], lines: int = 1, vertical: bool = False
 ) -> dict[int, int]:
     """The line of each label that fits, by its index. `middles` are inches along the axis."""
     free, found = [-math.inf] * lines, {}
     for index, (middle, text) in enumerate(zip(middles, labels, strict=True)):
-        half = 0.08 if upright else (columns(text) + 0.9) * LETTER / 2
+        half = 0.08 if vertical else (display_width(text) + 0.9) * LETTER / 2
         if open_lines := [line for line, end in enumerate(free) if middle - half >= end]:
             found[index], free[open_lines[0]] = open_lines[0], middle + half
     return found

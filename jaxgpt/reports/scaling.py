@@ -11,11 +11,11 @@ from jaxgpt.reports.canvas import (
     Picture,
     at_both_widths,
     canvas,
-    look,
+    line_style,
     name_axes,
     picture,
 )
-from jaxgpt.reports.curves import MOST
+from jaxgpt.reports.curves import MAX_SERIES
 from jaxgpt.reports.laws import HEADER, amount, budget_rows, forecast, formula, remarks
 from jaxgpt.reports.page import Finding, Page, Section, Table
 from jaxgpt.reports.points import BEST
@@ -28,7 +28,7 @@ def with_scaling(page: Page, study: Study) -> Page:
     """The page of a sweep, led by its scaling laws if it has any."""
     if not (laws := scaling_laws(study)):
         return page
-    label, drawn = study.goal.label("validation"), laws[:MOST]
+    label, drawn = study.goal.label("validation"), laws[:MAX_SERIES]
     pictures = [draw_laws(drawn, label)] + [
         draw_sizes("sizes" + f"-arm{index}" * bool(law.arm), law, label)
         for index, law in enumerate(drawn, 1)
@@ -64,7 +64,7 @@ def frame(axes: Axes, xs: list[float], losses: list[float], name: str, label: st
 @at_both_widths
 def draw_laws(laws: list[ScalingLaw], label: str) -> Picture:
     legend: Legend = [
-        (law.arm or "best size", look(i) | {"linestyle": ""}) for i, law in enumerate(laws)
+        (law.arm or "best size", line_style(i) | {"linestyle": ""}) for i, law in enumerate(laws)
     ]
     legend += [("fitted law", {"color": INK}), ("predicted", {"color": INK, "linestyle": "--"})]
     [axes] = canvas(2.4, legend)
@@ -82,7 +82,9 @@ def draw_laws(laws: list[ScalingLaw], label: str) -> Picture:
         far = 2 * best[0].loss  # Viewers cannot draw to a coordinate that is far off the page.
         others = [t.flops for t in rest], [min(t.loss, far) for t in rest]
         axes.plot(*others, "o", color=colour, markersize=2.5, alpha=0.4, mew=0)
-        axes.plot([t.flops for t in best], [t.loss for t in best], linestyle="", **look(index))
+        axes.plot(
+            [t.flops for t in best], [t.loss for t in best], linestyle="", **line_style(index)
+        )
         xs += [fitted[0], ahead[-1]]
         own = [trial.loss for trial in best]
         losses += [*own, value[-1], max(low[-1], value[-1] - np.ptp(own))]

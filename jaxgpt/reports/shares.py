@@ -22,6 +22,7 @@ from jaxgpt.reports.curves import (
     draw_panel,
     extent,
     legend,
+    logged_metrics,
 )
 from jaxgpt.reports.scales import log_axis
 from jaxgpt.studies.curves import Line
@@ -36,14 +37,11 @@ EARLY = 0.1
 
 def paired_shares(series: list[Series]) -> list[str]:
     """Those that were logged in training. `valid_NAME` is drawn with each."""
-    logged = {name for own in series for curves in own.curves for name in curves.metrics}
-    return [name for name in reversed(SHARES) if name in logged]
+    return [name for name in reversed(SHARES) if name in logged_metrics(series)]
 
 
 def log_band(lines: list[Line]) -> Band:
     """In blocks that grow with the step."""
-    if not all(len(steps) for steps, _ in lines):
-        return Band(*np.empty((4, 0)))
     steps, values = aligned(lines)
     if not len(steps):
         return Band(*np.empty((4, 0)))

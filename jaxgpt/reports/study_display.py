@@ -18,8 +18,7 @@ def pictures(view: StudyView) -> list[Picture]:
     if drawn := against_each(view, goals[0]):
         return drawn
     # With nothing varied, there are still the seeds.
-    scores = [[goals[0].score(run, "valid") for run in view.runs(p)] for p in study.points]
-    return [draw_arms(study.points, scores, goals[0])]
+    return [draw_arms(study.points, view.scores(study.points, goals[0]), goals[0])]
 
 
 def display_study(study: Study) -> str:

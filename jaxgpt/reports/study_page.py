@@ -7,7 +7,7 @@ from jaxgpt.reports.arms import draw_arms, draw_differences
 from jaxgpt.reports.canvas import Picture
 from jaxgpt.reports.columns import difference_cells
 from jaxgpt.reports.costs import Against, cost_of
-from jaxgpt.reports.curves import MOST, Series, along, draw_curves
+from jaxgpt.reports.curves import MAX_SERIES, Series, along, draw_curves
 from jaxgpt.reports.labels import count, differing, number
 from jaxgpt.reports.landscape import draw_settings
 from jaxgpt.reports.maps import draw_map, shading
@@ -32,7 +32,7 @@ from jaxgpt.studies.results import CURVE_POINTS, Comparison, Result, Study, stud
 MAX_MAPS = 6
 
 
-def study_page(study: Study, against: Against | None = None) -> Page:
+def study_page(study: Study, against: Against | None) -> Page:
     view, comparison = StudyView(study), study.comparison
     diverged = sum(result.status == "diverged" for result in study.results)
     stopped = sum(result.status == "stopped" for result in study.results)
@@ -139,7 +139,7 @@ def sweep_curves(view: StudyView, against: Against | None) -> tuple[Section, Sec
     points = view.study.points
     # Every arm's best comes before any arm's second best.
     ranks = {id(point): i for own in view.arms.values() for i, point in enumerate(own)}
-    shown = sorted(points, key=lambda point: ranks[id(point)])[:MOST]
+    shown = sorted(points, key=lambda point: ranks[id(point)])[:MAX_SERIES]
     scales = {key: Scale([p.point[key] for p in having(points, key)]).places for key in view.tuned}
     arms = list(view.arms)
     shown.sort(
@@ -158,25 +158,24 @@ def confirmation_curves(
 ) -> tuple[Section, Section]:
     confirmed = [result for result in view.study.results if result.phase == "confirm"]
     names = [arm.name for arm in comparison.arms if arm.values]
-    groups = [(name, [run for run in confirmed if run.arm == name]) for name in names[:MOST]]
-    which = f"The first {MOST} arms" if len(names) > MOST else "The arms"
+    groups = [(name, [run for run in confirmed if run.arm == name]) for name in names[:MAX_SERIES]]
+    which = f"The first {MAX_SERIES} arms" if len(names) > MAX_SERIES else "The arms"
     caption = f"{which} at their tuned points, on the confirmation seeds."
     return curve_sections(view.study, groups, caption, against)
 
 
 def against_each(view: StudyView, goal: Goal) -> list[Picture]:
     study, arms, keys = view.study, view.arms, view.tuned
-    if len(arms) > MOST:
-        leaders = list(dict.fromkeys(point.arm for point in study.points))[:MOST]
+    if len(arms) > MAX_SERIES:
+        leaders = list(dict.fromkeys(point.arm for point in study.points))[:MAX_SERIES]
         arms = {name: points for name, points in arms.items() if name in leaders}
     pictures = draw_settings(keys, arms, goal, study.best)
     if len(arms) < len(view.arms):
-        more = f" These are the best {MOST} of {len(view.arms)} arms."
+        more = f" These are the best {MAX_SERIES} of {len(view.arms)} arms."
         pictures = [picture._replace(caption=picture.caption + more) for picture in pictures]
     if len(view.arms) > 1 and not study.comparison and study.comparable and goal == view.goals[0]:
         best = [points[0] for points in view.arms.values()]
-        scores = [[goal.score(run, "valid") for run in view.runs(point)] for point in best]
-        pictures.insert(0, draw_arms(best, scores, goal))
+        pictures.insert(0, draw_arms(best, view.scores(best, goal), goal))
     return pictures
 
 

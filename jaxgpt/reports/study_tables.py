@@ -9,7 +9,7 @@ from jaxgpt.reports.labels import NOTHING, duration, number, setting, settings
 from jaxgpt.reports.page import Table
 from jaxgpt.reports.study_view import StudyView
 from jaxgpt.studies.goal import Goal
-from jaxgpt.studies.results import Arm, Comparison, Point, Result, Study, Values
+from jaxgpt.studies.results import Arm, Comparison, Point, Result, Study, Values, point_key
 
 # With more, a column for each key would push the results off the page.
 MAX_KEY_LETTERS = 36
@@ -118,7 +118,7 @@ def trials_table(view: StudyView) -> list[Table]:
             *point_cells(study, run.point),
             run_score(goal, run),
             number(run.steps, ","),
-            "yes" if view.address(run) in view.searched else "no",
+            "yes" if point_key(study, run) in view.searched else "no",
         ]
         for run in trials[:MAX_TRIALS]
     ]

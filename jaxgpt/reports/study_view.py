@@ -2,7 +2,7 @@
 
 from jaxgpt.reports.labels import differing, settings
 from jaxgpt.studies.goal import Goal
-from jaxgpt.studies.results import Point, Result, Study, Value
+from jaxgpt.studies.results import Point, Result, Study, Value, point_key
 
 
 class StudyView:
@@ -20,14 +20,15 @@ class StudyView:
         self.searched: dict[tuple[Value, ...], list[Result]] = {}
         for result in study.results:
             if result.phase in ("sweep", "tune"):
-                self.searched.setdefault(self.address(result), []).append(result)
+                self.searched.setdefault(point_key(study, result), []).append(result)
         self.has_arms = list(self.arms) != ["default"]
 
-    def address(self, row: Point | Result) -> tuple[Value, ...]:
-        return row.arm, *map(row.point.get, self.study.varied)
-
     def runs(self, point: Point) -> list[Result]:
-        return self.searched[self.address(point)]
+        return self.searched[point_key(self.study, point)]
+
+    def scores(self, points: list[Point], goal: Goal) -> list[list[float | None]]:
+        """Each point's validation score on each of its seeds."""
+        return [[goal.score(run, "valid") for run in self.runs(point)] for point in points]
 
     def label(self, point: Point, digits: int = 4) -> str:
         parts = [point.arm * self.has_arms, settings(point.point, self.tuned, digits)]

@@ -87,12 +87,12 @@ def last_attention(run: Run, prompt: str, tokens: list[int]) -> dict[str, object
             f"attention over {len(ids):,} tokens is over the limit of {bodies.MAX_WEIGHTS:,} "
             "weights; send fewer, or use jaxgpt inspect"
         )
-    seen = inspect_ids(run, ids)
+    inspection = inspect_ids(run, ids)
     return {
-        "tokens": seen.tokens,
-        "dropped": seen.dropped,
-        "next": [candidate._asdict() for candidate in seen.next()],
-        "attention": seen.attention[:, :, -1].tolist(),
+        "tokens": inspection.tokens,
+        "dropped": inspection.dropped,
+        "next": [candidate._asdict() for candidate in inspection.next()],
+        "attention": inspection.attention[:, :, -1].tolist(),
     }
 
 

@@ -41,10 +41,10 @@ def open_run(path: Path) -> Run | None:
     directory = RunDirectory(path)
     if directory.config_file.exists():
         ours = Path(directory.config().data.name) == path / TEXT
-        blank = ours and not Checkpoints(directory.checkpoints).names()
+        empty = ours and not Checkpoints(directory.checkpoints).names()
     else:
-        blank = all(file.name == MANIFEST for file in path.glob("[!.]*"))
-    return None if blank else load(path)
+        empty = all(file.name == MANIFEST for file in path.glob("[!.]*"))
+    return None if empty else load(path)
 
 
 def replaceable(run: Run | None) -> bool:

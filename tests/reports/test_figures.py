@@ -11,7 +11,7 @@ from jaxgpt import load_study
 from jaxgpt.reports import canvas, records
 from jaxgpt.reports.canvas import style
 from jaxgpt.reports.curves import band, limits
-from jaxgpt.reports.labels import columns, setting, shorten
+from jaxgpt.reports.labels import display_width, setting, shorten
 from jaxgpt.reports.runs_page import runs_page
 from jaxgpt.reports.scales import Scale, ceiling
 from jaxgpt.runs import history
@@ -86,7 +86,7 @@ def test_a_typed_value_is_never_rounded():
 @given(st.text(), st.integers(10, 40))
 def test_a_label_is_one_short_line(text, most):
     label = shorten(text, most)
-    assert columns(label) <= most
+    assert display_width(label) <= most
     assert "\n" not in label
 
 

@@ -5,7 +5,7 @@ import { forgetSamples, showSamples } from "./samples.js";
 // Training goes in requests of about this length, so that Stop and samples keep up with it.
 const REQUEST_SECONDS = 3;
 const FIRST_STEPS = 10;
-const MOST_STEPS = 100000;
+const MAX_STEPS = 100000;
 const REDRAW_MS = 250;
 const IDLE_MS = 1500;
 const NO_CURVE = { train: [], valid: [] };
@@ -133,7 +133,7 @@ async function train() {
   const until = Math.min(now.steps, now.step + (numberIn("steps") ?? Infinity));
   while (doing === "training" && now.step < until && now.status === "stopped") {
     const fit = now.train_seconds ? (REQUEST_SECONDS * now.step) / now.train_seconds : FIRST_STEPS;
-    const steps = Math.min(Math.ceil(fit), until - now.step, MOST_STEPS);
+    const steps = Math.min(Math.ceil(fit), until - now.step, MAX_STEPS);
     now = await call("/train", { run: now.run, loaded_at: now.loaded_at, step: now.step, steps });
   }
   await refresh();

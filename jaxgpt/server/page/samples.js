@@ -73,29 +73,29 @@ async function explain() {
   asking = true;
   const target = pointed;
   const { prompt, sample, at, model } = target;
-  const seen = await call("/attention", { ...model, prompt, tokens: sample.tokens.slice(0, at) }).catch(complain);
+  const inspection = await call("/attention", { ...model, prompt, tokens: sample.tokens.slice(0, at) }).catch(complain);
   asking = false;
   if (pointed !== target) return pointed && explain();
-  if (seen) showAttention(target, seen);
+  if (inspection) showAttention(target, inspection);
   if (target === pinned) target.span.scrollIntoView({ block: "nearest" }); // Clear of the panel.
 }
 
-function showAttention({ span }, seen) {
-  const names = seen.attention.flatMap((heads, layer) => heads.map((_, head) => `layer ${layer}, head ${head}`));
+function showAttention({ span }, inspection) {
+  const names = inspection.attention.flatMap((heads, layer) => heads.map((_, head) => `layer ${layer}, head ${head}`));
   if (names.join() !== [...$("head")].slice(1).map((option) => option.text).join()) {
     $("head").replaceChildren($("head")[0], ...names.map((name) => element("option", name)));
   }
-  const heads = seen.attention.flat();
+  const heads = inspection.attention.flat();
   const weights = heads[$("head").selectedIndex - 1] ?? (heads.length ? mean(heads) : []);
-  const most = Math.max(...weights, Number.MIN_VALUE);
+  const largest = Math.max(...weights, Number.MIN_VALUE);
   [...span.parentNode.children].forEach((other, t) => {
-    other.style.setProperty("--weight", (0.8 * (weights[t - seen.dropped] ?? 0)) / most);
+    other.style.setProperty("--weight", (0.8 * (weights[t - inspection.dropped] ?? 0)) / largest);
   });
   // A plugin's block may have no attention.
   span.parentNode.classList.toggle("attending", heads.length > 0);
   $("next").replaceChildren(
     element("p", "Before temperature, the likeliest were:", "note"),
-    ...seen.next.slice(0, 6).flatMap(({ token, probability }) => {
+    ...inspection.next.slice(0, 6).flatMap(({ token, probability }) => {
       const bar = element("i");
       bar.style.width = percent(probability);
       return [element("b", visible(token)), bar, element("span", percent(probability))];
