@@ -241,6 +241,11 @@ class Train(Section, frozen=True):
         if self.metric != "loss" and self.target > 1:
             raise UserError(f"{self.metric} is a share, so train.target must be 1 at most")
 
+    @property
+    def eval_interval(self) -> int | Literal["epoch"]:
+        """By default, a run with a target is evaluated 100 times, and any other at its end."""
+        return self.eval_every or (-(-self.steps // 100) if self.target else self.steps)
+
 
 class Sample(Section, frozen=True):
     """Defaults for sampling."""

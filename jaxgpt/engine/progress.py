@@ -15,7 +15,7 @@ MAX_WINDOW = 100
 FIRST_STEPS = 3
 
 
-def weighable(curves: Curves) -> Curves:
+def with_token_counts(curves: Curves) -> Curves:
     """Format 1 did not record each step's tokens. Such steps count as average ones."""
     known = np.isfinite(tokens := curves["tokens"])
     return {**curves, "tokens": np.where(known, tokens, tokens[known].mean() if known.any() else 1)}
@@ -94,7 +94,7 @@ class Progress(msgspec.Struct):
         loss = math.inf if self.valid_loss is None else self.valid_loss
         return rank(self.scores | {"loss": loss}, metric)
 
-    def keep(self, scores: Mapping[str, float]) -> None:
+    def set_scores(self, scores: Mapping[str, float]) -> None:
         """The kept model's `loss` and other scores on validation; none if it is unscored."""
         self.valid_loss = scores.get("loss")
         self.scores = {name: value for name, value in scores.items() if name != "loss"}
@@ -105,7 +105,9 @@ class Progress(msgspec.Struct):
             return "diverged"
         return "stopped" if self.step < steps and self.running else "ok"
 
-    def take_in(self, first: NDArray, losses: NDArray, tokens: NDArray, steps: int) -> None:
+    def fill_from_format_1(
+        self, first: NDArray, losses: NDArray, tokens: NDArray, steps: int
+    ) -> None:
         """Format 1 knew neither a mean loss nor a finite divergence, but its curves show both."""
         if self.fingerprint is None and self.diverged_at is None and len(first):
             self.first_loss = float(first[0])

@@ -85,9 +85,8 @@ class Trainer:
         self.validate = Evaluator(dataset.valid, self.model, layout, accuracy=accuracy, dtype=dtype)
         check_measurable(config, dataset)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
-        every = config.train.eval_every or (config.train.target and -(-config.train.steps // 100))
-        every = max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else every
-        self.eval_every = int(every) or config.train.steps
+        every = config.train.eval_interval
+        self.eval_every = max(5, round(feeder.batcher.epoch_steps)) if every == "epoch" else every
         self.progress = [Progress() for _ in configs]
         self.recent = {name: np.empty((len(configs), 0)) for name in ("loss", "tokens")}
         self.state: State
@@ -177,7 +176,9 @@ class Trainer:
     def latest_progress(self, stretch: Stretch) -> Progress:
         """A single run's, as if its latest weights were the kept ones."""
         progress = msgspec.structs.replace(self.progress[0], best_step=None)
-        progress.keep({k.removeprefix("valid_"): float(x) for k, [x] in stretch.evaluation.items()})
+        progress.set_scores(
+            {k.removeprefix("valid_"): float(x) for k, [x] in stretch.evaluation.items()}
+        )
         return progress
 
     def run(self, until: int) -> Iterator[Stretch]:
@@ -233,7 +234,7 @@ class Trainer:
                 if member.first_loss is None:
                     member.first_loss = float(losses[0])
                 if member.best_step is None:
-                    member.keep({})
+                    member.set_scores({})
             if taken < len(losses):
                 member.diverged_at, member.train_loss = step + 1, None
         for name, earlier in self.recent.items():
@@ -268,7 +269,7 @@ class Trainer:
                 member.diverged_at = member.step
                 continue
             if member.best_step is None or rank(own, train.metric) < member.rank(train.metric):
-                member.keep(own)
+                member.set_scores(own)
                 member.best_step, better[index] = member.step if self.keeps_best else None, True
             if reaches(own, train.metric, train.target):
                 member.target_step = member.step

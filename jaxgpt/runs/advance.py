@@ -70,7 +70,7 @@ def advance(
             stopped = driver.run(until, signals, observe, sign_kept)
     if progress.valid_loss is None and not stopped:
         scores = {name: float(value) for name, [value] in trainer.scores(trainer.kept).items()}
-        progress.keep(scores if math.isfinite(scores["loss"]) else {})
+        progress.set_scores(scores if math.isfinite(scores["loss"]) else {})
     sign_kept()
     driver.save()
 

@@ -82,7 +82,7 @@ def configure(
         if outline and not old:
             changes = {**fitted(preset, outline, changes), **changes}
     config = named_preset(preset or "microgpt", changes)
-    kept = RunDirectory(Path(out)).first_release_settings(config) if out else {}
+    kept = RunDirectory(Path(out)).kept_format_1_settings(config) if out else {}
     for key in kept.keys() & changes.keys():
         raise UserError(
             f"{out} holds another run ({key} was {kept[key]!r} and is now {changes[key]!r}); "

@@ -50,6 +50,11 @@ def differences(before: Config, now: Config) -> list[str]:
     ]
 
 
+def summary(differences: list[str]) -> str:
+    more = f" and {len(differences) - 4} more" if len(differences) > 4 else ""
+    return "; ".join(differences[:4]) + more
+
+
 def environment() -> dict[str, Any]:
     """What a run's rounding depends on."""
     import jax
@@ -143,7 +148,7 @@ class RunDirectory:
         whole = self.config_file.exists() and is_marker(self.path / MANIFEST)
         return whole and began_in_format_1(self.manifest())
 
-    def first_release_settings(self, config: Config) -> dict[str, Any]:
+    def kept_format_1_settings(self, config: Config) -> dict[str, Any]:
         """Of a run that format 1 began: what its command meant then, where `config` differs."""
         if not self.began_in_format_1():
             return {}

@@ -25,7 +25,7 @@ from jaxgpt.model.init import check_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import declared_options
 from jaxgpt.runs.configure import ANSWERS, data_changes, model_source
-from jaxgpt.runs.directory import RunDirectory
+from jaxgpt.runs.directory import RunDirectory, summary
 from jaxgpt.runs.run import load
 
 log = logging.getLogger("jaxgpt")
@@ -211,11 +211,6 @@ def starting_point(
         return own.tokenizer(), None, {key: own.manifest()[key] for key in ("init", "init_hash")}
     (start := FineTuning(source)).check(config)
     return start.tokenizer, start.params(config), start.origin
-
-
-def summary(differences: list[str]) -> str:
-    more = f" and {len(differences) - 4} more" if len(differences) > 4 else ""
-    return "; ".join(differences[:4]) + more
 
 
 def shorten(params: Params, context: int) -> Params:

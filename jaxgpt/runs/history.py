@@ -10,7 +10,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgpt.engine.progress import FIRST_STEPS, MAX_WINDOW, Curves, Progress, Stretch, weighable
+from jaxgpt.engine.progress import (
+    FIRST_STEPS,
+    MAX_WINDOW,
+    Curves,
+    Progress,
+    Stretch,
+    with_token_counts,
+)
 from jaxgpt.errors import UserError
 from jaxgpt.runs.directory import damage_named
 from jaxgpt.storage.files import sync
@@ -75,14 +82,16 @@ class MetricsFile:
         def curves(lines: list[bytes]) -> Curves:
             rows = [msgspec.json.decode(line) for line in lines if line.endswith(b"}\n")]
             names = ("loss", "tokens")
-            return weighable({k: np.array([[row.get(k) for row in rows]], float) for k in names})
+            return with_token_counts(
+                {k: np.array([[row.get(k) for row in rows]], float) for k in names}
+            )
 
         with damage_named(self.path):
             return curves(first), curves(last)
 
     def summarise(self, progress: Progress, steps: int) -> None:
         first, last = self.ends(progress.step)
-        progress.take_in(first["loss"][0], last["loss"][0], last["tokens"][0], steps)
+        progress.fill_from_format_1(first["loss"][0], last["loss"][0], last["tokens"][0], steps)
 
     def rewind(self, step: int) -> None:
         if self.writes:

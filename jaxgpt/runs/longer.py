@@ -13,9 +13,8 @@ from jaxgpt.data.dataset import Dataset
 from jaxgpt.engine import replay
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.errors import UserError
-from jaxgpt.runs.directory import RunDirectory, differences
+from jaxgpt.runs.directory import RunDirectory, differences, summary
 from jaxgpt.runs.driver import Driver, Stale
-from jaxgpt.runs.finetune import summary
 from jaxgpt.runs.history import MetricsFile
 from jaxgpt.runs.run import load
 from jaxgpt.storage.checkpoints import Checkpoints

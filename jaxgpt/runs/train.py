@@ -27,9 +27,9 @@ from jaxgpt.model.specs import Params
 from jaxgpt.parts import resolved, with_options
 from jaxgpt.runs.advance import advance
 from jaxgpt.runs.configure import configure, resumable
-from jaxgpt.runs.directory import MANIFEST, RunDirectory, differences
+from jaxgpt.runs.directory import MANIFEST, RunDirectory, differences, summary
 from jaxgpt.runs.driver import Driver, Stale
-from jaxgpt.runs.finetune import starting_point, summary
+from jaxgpt.runs.finetune import starting_point
 from jaxgpt.runs.history import MetricsFile
 from jaxgpt.runs.longer import branch_point, check_longer, take_over
 from jaxgpt.runs.own_data import keep_data
@@ -95,7 +95,7 @@ def train(
     config = with_options(override(config, anchor_paths(config, Path.cwd())))
     if stop_at is not None and stop_at < 0:
         raise UserError(f"cannot stop at step {stop_at}; give 0 or more")
-    if out and (kept := RunDirectory(Path(out)).first_release_settings(config)):
+    if out and (kept := RunDirectory(Path(out)).kept_format_1_settings(config)):
         log.info("This run keeps the settings that it began with: %s.", str(kept).strip("{}"))
         config = override(config, kept)
     # All that can be wrong with the input shows here, before anything is written.

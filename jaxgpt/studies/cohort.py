@@ -15,11 +15,18 @@ from jaxgpt.engine import replay
 from jaxgpt.engine.evaluation import Evaluator
 from jaxgpt.engine.leaks import check_for_leaks
 from jaxgpt.engine.members import stacked
-from jaxgpt.engine.progress import FIRST_STEPS, MAX_WINDOW, Curves, Progress, Stretch, weighable
+from jaxgpt.engine.progress import (
+    FIRST_STEPS,
+    MAX_WINDOW,
+    Curves,
+    Progress,
+    Stretch,
+    with_token_counts,
+)
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
-from jaxgpt.runs.directory import VOCABULARY
+from jaxgpt.runs.directory import VOCABULARY, damage_named
 from jaxgpt.runs.driver import Driver, Stale, verify
 from jaxgpt.runs.finetune import FineTuning
 from jaxgpt.storage.arrays import NUMPY, read_arrays, write_arrays
@@ -46,7 +53,9 @@ class CurvesFile:
 
     def ends(self, step: int) -> tuple[Curves, Curves]:
         def part(steps: slice) -> Curves:
-            return weighable({name: self.curves[name][:, steps] for name in ("loss", "tokens")})
+            return with_token_counts(
+                {name: self.curves[name][:, steps] for name in ("loss", "tokens")}
+            )
 
         return part(slice(min(step, FIRST_STEPS))), part(slice(max(step - MAX_WINDOW, 0), step))
 
@@ -91,12 +100,15 @@ class CohortFolder:
         return self.cohort.is_finished(self.study)
 
     def progress(self) -> list[Progress]:
-        progress = msgspec.convert(read_json(self.path / "progress.json"), list[Progress])
+        with damage_named(file := self.path / "progress.json"):
+            progress = msgspec.convert(read_json(file), list[Progress])
         if progress[0].fingerprint is None:
             steps = self.resolved.train.steps
             first, last = CurvesFile(self.path, len(progress), steps, np.empty(0)).ends(steps)
             for i, member in enumerate(progress):
-                member.take_in(first["loss"][i], last["loss"][i], last["tokens"][i], steps)
+                member.fill_from_format_1(
+                    first["loss"][i], last["loss"][i], last["tokens"][i], steps
+                )
         return progress
 
     def weights(self) -> Params:

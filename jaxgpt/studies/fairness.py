@@ -35,9 +35,7 @@ def same_evaluations(jobs: Iterable[Job]) -> bool:
     """A run that is evaluated more often is seen to reach its target sooner."""
 
     def interval(train: Train) -> object:
-        if train.eval_every == "epoch":
-            return "epoch", train.batch
-        return train.eval_every or -(-train.steps // 100)
+        return ("epoch", train.batch) if train.eval_every == "epoch" else train.eval_interval
 
     return len({interval(job.config.train) for job in jobs}) == 1
 

@@ -19,6 +19,7 @@ from jaxgpt.data.batches import row_width
 from jaxgpt.data.dataset import Dataset
 from jaxgpt.errors import UserError
 from jaxgpt.parts import numbers_of, with_numbers
+from jaxgpt.runs.directory import damage_named
 from jaxgpt.storage.files import read_json
 from jaxgpt.storage.migrations import stored_config
 from jaxgpt.studies.jobs import Job, name_of, names_of
@@ -85,7 +86,8 @@ class Cohort(Struct, frozen=True):
 
 def read_plan(study: Path) -> list[Cohort]:
     stored = read_json(study / "plan.json") if (study / "plan.json").exists() else []
-    plan = zip(msgspec.convert(stored, list[Cohort]), stored, strict=True)
+    with damage_named(study / "plan.json"):
+        plan = zip(msgspec.convert(stored, list[Cohort]), stored, strict=True)
     return [
         with_jobs(own if own.members[0].numbers else from_format_1(own, raw)) for own, raw in plan
     ]
@@ -164,8 +166,11 @@ def extend_plan(
     extended = list(map(updated, plan))
     for structure, group in groups.items():
         earlier = [cohort.size for cohort in plan if cohort.structure == structure]
-        most, workers = most_members(group[0], capacity), math.ceil(capacity.workers / len(groups))
-        size = math.gcd(steady, min(steady, most)) or cohort_size(group, earlier, workers, most)
+        limit, workers = (
+            max_cohort_size(group[0], capacity),
+            math.ceil(capacity.workers / len(groups)),
+        )
+        size = math.gcd(steady, min(steady, limit)) or cohort_size(group, earlier, workers, limit)
         group.sort(key=lambda job: job.config.seed)  # Members with one seed share their batches.
         for first in range(0, len(group), size):
             members = list(map(member, group[first : first + size]))
@@ -176,7 +181,7 @@ def extend_plan(
     return extended
 
 
-def most_members(job: Job, capacity: Capacity) -> int:
+def max_cohort_size(job: Job, capacity: Capacity) -> int:
     """As many as gain from mapping and fit in memory."""
     room = available_bytes() // (
         2 * capacity.workers_per_device * run_bytes(job.resolved, job.dataset)
@@ -184,14 +189,14 @@ def most_members(job: Job, capacity: Capacity) -> int:
     return max(1, min(capacity.cohort_work // step_work(job), capacity.max_members, room))
 
 
-def cohort_size(group: list[Job], earlier: list[int], workers: int, most: int) -> int:
-    """Up to `most`, yet with a cohort for every worker."""
+def cohort_size(group: list[Job], earlier: list[int], workers: int, limit: int) -> int:
+    """Up to `limit`, yet with a cohort for every worker."""
     job, count = group[0], len(group)
     work = step_work(job)
-    cohorts = math.ceil(count / most / workers) * workers
+    cohorts = math.ceil(count / limit / workers) * workers
     size = math.ceil(count / cohorts)
     for known in earlier:
         wasted = (-count % known) * work * job.config.train.steps
-        if size / 2 <= known <= most and wasted < COMPILE_WORK:
+        if size / 2 <= known <= limit and wasted < COMPILE_WORK:
             return known
     return size

@@ -301,9 +301,9 @@ def test_losses_on_different_validation_text_have_no_best(sweep):
         jaxgpt.extract("study", out="best")
 
 
-@pytest.mark.parametrize("name", ["sources.json", "looks.json"])
+@pytest.mark.parametrize("name", ["sources.json", "looks.json", "plan.json", "progress.json"])
 def test_json_of_another_shape_is_named(sweep, name):
     sweep()
-    Path("study", name).write_text("[7]")
+    next(Path("study").rglob(name)).write_text("[7]")
     with pytest.raises(UserError, match=f"{name} is damaged"):
         sweep()
