@@ -140,7 +140,7 @@ def pad(batch: Batch, rows: int) -> Batch:
     inputs, targets, segments = batch
     return Batch(
         np.pad(inputs, extra),
-        np.pad(targets, extra, constant_values=-1),
+        np.pad(targets, extra, constant_values=PADDING),
         None if segments is None else np.pad(segments, extra),
     )
 

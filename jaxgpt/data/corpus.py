@@ -119,7 +119,7 @@ def open_corpus(data: Data, tokenizer: Tokenizer | None) -> tuple[Tokenizer, lis
             own, splits = open_nanogpt(data, tokenizer)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or folder}: {error.strerror}") from None
-    if tokenizer and meaning(tokenizer) != meaning(own):
+    if tokenizer and vocabulary_of(tokenizer) != vocabulary_of(own):
         raise UserError(
             f"{folder} was made with another tokenizer than the model's; prepare its text again "
             f"with --data.tokenizer RUN/{VOCABULARY}"
@@ -129,7 +129,7 @@ def open_corpus(data: Data, tokenizer: Tokenizer | None) -> tuple[Tokenizer, lis
     return tokenizer or own, splits
 
 
-def meaning(tokenizer: Tokenizer) -> Any:
+def vocabulary_of(tokenizer: Tokenizer) -> Any:
     """What decides the ids, however the tokenizer was saved."""
     description = tokenizer.describe()
     if "definition" not in description:

@@ -20,7 +20,7 @@ from jaxgpt.data.marks import Marks
 from jaxgpt.data.pretrained import PretrainedTokenizer
 from jaxgpt.data.reading import END, passages
 from jaxgpt.data.sources import Example
-from jaxgpt.data.splits import content_spans, plain
+from jaxgpt.data.splits import content_spans, end_cuts, plain
 from jaxgpt.data.tokenizers import WORD, Tokenizer
 from jaxgpt.errors import UserError
 
@@ -100,9 +100,8 @@ def fingerprints(texts: Sequence[str]) -> NDArray[np.uint64]:
 
 
 def split_in_order(items: Row, data: Data) -> list[Row]:
-    """In the order of SPLITS. The items run train, test, validation."""
-    shares = (data.valid_share + data.test_share, data.valid_share)
-    test, valid = (int(len(items) * (1 - share)) for share in shares)
+    """In the order of SPLITS."""
+    test, valid = end_cuts(len(items), data)
     return [items[:test], items[valid:], items[test:valid]]
 
 
@@ -131,15 +130,14 @@ def split_stream(text: str, data: Data) -> list[str]:
 
 
 def split_at_end(text: str, data: Data) -> list[str]:
-    """The text runs train, test, validation."""
+    """In the order of SPLITS."""
 
-    def cut(held_out: float) -> int:
-        at = int(len(text) * (1 - held_out))
+    def after_word(at: int) -> int:
         if data.tokenizer == "word" and at and (word := WORD.match(text, at - 1)):
             return word.end()  # Half a word would not be in the vocabulary.
         return at
 
-    test, valid = cut(data.valid_share + data.test_share), cut(data.valid_share)
+    test, valid = map(after_word, end_cuts(len(text), data))
     return [text[:test], text[valid:], text[test:valid]]
 
 
@@ -171,8 +169,8 @@ def on_own_line(prompt: str, data: Data) -> str:
 
 def tokenize_examples(examples: Sequence[Example], tokenizer: Tokenizer, data: Data) -> Split:
     """A prompt is encoded without its answer, so its ids are those that sampling will see."""
-    if tokenizer.end == "\n":
-        for example in (one for one in examples if "\n" in one.prompt + one.answer):
+    for example in examples:
+        if tokenizer.end == "\n" and "\n" in example.prompt + example.answer:
             raise UserError(
                 f"{example.place} has a line break, which ends an example for this model; replace "
                 "it with a space or another mark"
@@ -183,9 +181,9 @@ def tokenize_examples(examples: Sequence[Example], tokenizer: Tokenizer, data: D
         tokens, boundaries, answers = between_boundaries(examples, tokenizer, data)
     size = sum(len(example.answer.encode()) + 1 for example in examples)
     split = Split(tokens, boundaries, size, answers)
-    return (
-        split._replace(longest=examples[int(split.lengths.argmax())].place) if examples else split
-    )
+    if not examples:
+        return split
+    return split._replace(longest=examples[int(split.lengths.argmax())].place)
 
 
 def between_boundaries(

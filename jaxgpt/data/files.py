@@ -38,7 +38,7 @@ def reader_of(data: Data, tokenizer: Tokenizer | None, other: str | None = None)
     return Reader.of(data, other)._replace(tidy=tokenizer.tidy if tokenizer else tidy)
 
 
-def empty(reader: Reader) -> UserError:
+def empty_error(reader: Reader) -> UserError:
     return UserError(f"{reader.name} is empty; give a file with some text in it")
 
 
@@ -49,7 +49,7 @@ def read_content(
     reader = reader_of(data, tokenizer, other)
     content = "".join(reader.blocks()) if data.mode == "stream" else reader.items(any_lines)
     if not content or (isinstance(content, str) and not content.strip(f"\ufeff \t\r\n{END}")):
-        raise empty(reader)
+        raise empty_error(reader)
     return content
 
 
@@ -58,7 +58,7 @@ def read_examples(data: Data, tokenizer: Tokenizer | None, other: str | None) ->
         raise UserError("examples with answers are a list; set data.mode to lines")
     reader = reader_of(data, tokenizer, other)
     if not (examples := reader.examples()):
-        raise empty(reader)
+        raise empty_error(reader)
     return examples
 
 
@@ -77,13 +77,13 @@ def load_split(data: Data, tokenizer: Tokenizer, source: str) -> Split:
     content = read_content(data, tokenizer, other=source)
     if isinstance(content, list):
         return tokenize(readable(content, content, tokenizer, "items"), tokenizer)
-    if lacked := lacking([content], tokenizer):
-        rest = content.translate(dict.fromkeys(map(ord, lacked)))
-        content = rest if may_leave_out(content, rest, lacked, "characters") else content
+    if unknown := unknown_characters([content], tokenizer):
+        rest = content.translate(dict.fromkeys(map(ord, unknown)))
+        content = rest if may_leave_out(content, rest, unknown, "characters") else content
     return tokenize(content, tokenizer)
 
 
-def lacking(texts: Sequence[str], tokenizer: Tokenizer) -> set[str]:
+def unknown_characters(texts: Sequence[str], tokenizer: Tokenizer) -> set[str]:
     if not isinstance(tokenizer, CharTokenizer):
         return set()
     return set().union(*texts) - {END, *tokenizer.pieces}
@@ -93,18 +93,18 @@ def readable(
     items: list[Item], texts: Sequence[str], tokenizer: Tokenizer, noun: str
 ) -> list[Item]:
     """Without the items whose text has a character that the model lacks."""
-    lacked = lacking(texts, tokenizer)
-    rest = list(itertools.compress(items, map(lacked.isdisjoint, texts)))
-    return rest if lacked and may_leave_out(items, rest, lacked, noun) else items
+    unknown = unknown_characters(texts, tokenizer)
+    rest = list(itertools.compress(items, map(unknown.isdisjoint, texts)))
+    return rest if unknown and may_leave_out(items, rest, unknown, noun) else items
 
 
-def may_leave_out(whole: Sized, rest: Sized, lacked: set[str], noun: str) -> bool:
+def may_leave_out(whole: Sized, rest: Sized, unknown: set[str], noun: str) -> bool:
     """A score of under half of a file is not that file's, so the tokenizer refuses it."""
     if 2 * len(rest) < len(whole):
         return False
     log.warning(
         "Left out: %d of the %d %s, since the model's vocabulary lacks %.60r.",
-        *(len(whole) - len(rest), len(whole), noun, "".join(sorted(lacked))),
+        *(len(whole) - len(rest), len(whole), noun, "".join(sorted(unknown))),
     )
     return True
 
@@ -167,9 +167,13 @@ def load_text(data: Data, tokenizer: Tokenizer | None, any_lines: bool) -> Datas
         texts.append(part if isinstance(part, str) else "\n".join(part))
         if known is not None:
             note_overlap(name, part, parts[0])
-    # Text without spaces is cut within what the word tokenizer takes for one word.
-    by_words = known is None and data.tokenizer == "word"
-    covered = " ".join(map(str, parts)) if by_words else "\n"[: known is not None].join(texts)
+    if isinstance(content, list):
+        covered = "\n".join(texts)
+    elif data.tokenizer == "word":
+        # Text without spaces is cut within what the word tokenizer takes for one word.
+        covered = " ".join(map(str, parts))
+    else:
+        covered = "".join(texts)
     training = parts[0].split(END) if isinstance(parts[0], str) else parts[0]
     tokenizer = tokenizer or fit_tokenizer(data, covered, training)
     train, valid, test = (tokenize(part, tokenizer) for part in parts)
@@ -204,7 +208,7 @@ def read_dataset(
 ) -> Dataset:
     """Read, split and tokenize. Without a `tokenizer`, the one that `data` names is made.
 
-    `any_lines` lifts the limit on the length of a list's lines, for what was trained before it.
+    `any_lines` lifts the limit on the length of a list's lines, which format 1 did not have.
     """
     if is_corpus(data.path):
         return load_corpus(data, tokenizer)

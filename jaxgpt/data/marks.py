@@ -27,9 +27,7 @@ KINDS = np.zeros(0x110000, np.uint8)
 
 
 def kind(character: str) -> int:
-    if character.isspace() or character == END:
-        return KNOWN | ENDS_WORD | JOINS_PREVIOUS
-    if character in PUNCTUATION:
+    if character.isspace() or character == END or character in PUNCTUATION:
         return KNOWN | ENDS_WORD | JOINS_PREVIOUS
     category = unicodedata.category(character)
     if category == "Cf":  # Such as the joiner within an emoji.

@@ -202,7 +202,7 @@ class Reader(NamedTuple):
         separator = self.data.separator
         return separator_line(separator).sub("", text) if separator and separator in text else text
 
-    def items(self, any_lines: bool = True) -> list[str]:
+    def items(self, any_lines: bool) -> list[str]:
         """The documents of a list."""
         items = []
         for path in self.checked_files():

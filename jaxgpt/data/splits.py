@@ -68,12 +68,15 @@ def untidy_position(text: str, position: int) -> int:
     return bisect.bisect_right(range(len(text)), position, key=lambda n: len(plain(text[: n + 1])))
 
 
+def end_cuts(length: int, data: Data) -> tuple[int, int]:
+    """Where the test and the validation begin, in data that runs train, test, validation."""
+    held_out = data.valid_share + data.test_share
+    return int(length * (1 - held_out)), int(length * (1 - data.valid_share))
+
+
 def end_spans(length: int, data: Data, held_out: int) -> Spans:
-    """The text runs train, test, validation. Each of the last two has at most `held_out`."""
-    test, valid = (
-        int(length * (1 - share))
-        for share in (data.valid_share + data.test_share, data.valid_share)
-    )
+    """As `end_cuts`, but the test and the validation each have at most `held_out`."""
+    test, valid = end_cuts(length, data)
     valid_start = max(valid, length - held_out)
     test_start = valid_start - min(valid - test, held_out)
     return Spans([0, test_start, valid_start], [TRAIN, TEST, VALID], by_content=False)

@@ -24,10 +24,10 @@ DISTINCT_BYTES = 5 * 2**20
 
 
 class Passage(NamedTuple):
-    """Part of a document: it `goes_on` from the part before, and is `closed` by a boundary."""
+    """Part of a document: it `continues` from the part before, and is `closed` by a boundary."""
 
     text: str
-    goes_on: bool
+    continues: bool
     closed: bool = False
 
 
@@ -39,7 +39,7 @@ class SubwordTokenizer(Tokenizer):
     def __init__(self, definition: str, boundary: int | None = None) -> None:
         library = require("tokenizers", "bpe")
         try:
-            self.engine = library.Tokenizer.from_str(out_of_reach(definition, boundary))
+            self.engine = library.Tokenizer.from_str(protect_end_tokens(definition, boundary))
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"not a tokenizer.json ({error}); check the file") from None
         self.definition = definition
@@ -70,8 +70,8 @@ class SubwordTokenizer(Tokenizer):
 
     def encode_passages(self, parts: Iterable[Passage]) -> Iterator[NDArray]:
         """The ids of the parts, a batch at a time. The library spreads each over all cores."""
-        for batch in bounded(parts):
-            leads = [part.goes_on and part.text[:1].isspace() for part in batch]
+        for batch in in_batches(parts):
+            leads = [part.continues and part.text[:1].isspace() for part in batch]
             texts = [ANCHOR * lead + part.text for part, lead in zip(batch, leads, strict=True)]
             ids: list[int | None] = []
             for part, lead, own in zip(batch, leads, self.encode_batch(texts), strict=True):
@@ -153,17 +153,17 @@ def too_varied(texts: Iterable[str]) -> bool:
 
 
 def in_documents(blocks: Iterable[str]) -> Iterator[Passage]:
-    goes_on = False
+    continues = False
     for passage in passages(blocks):
         *closed, rest = passage.split(END)
         for text in closed:
-            yield Passage(text, goes_on, closed=True)
-            goes_on = False
-        yield Passage(rest, goes_on)
-        goes_on = bool(rest)
+            yield Passage(text, continues, closed=True)
+            continues = False
+        yield Passage(rest, continues)
+        continues = bool(rest)
 
 
-def bounded(parts: Iterable[Passage]) -> Iterator[list[Passage]]:
+def in_batches(parts: Iterable[Passage]) -> Iterator[list[Passage]]:
     batch, size = [], 0
     for part in parts:
         batch.append(part)
@@ -175,7 +175,7 @@ def bounded(parts: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield batch
 
 
-def out_of_reach(definition: str, boundary: int | None) -> str:
+def protect_end_tokens(definition: str, boundary: int | None) -> str:
     """A definition in which no text encodes as an end-of-text token."""
     content = json.loads(definition)
     for token in content.get("added_tokens", []):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from jaxgpt.config import Config, Data, Model
 from jaxgpt.data.dataset import Dataset, Split, data_hash
 from jaxgpt.data.draws import random_bits, scramble
-from jaxgpt.data.tasks.generator import Generator, is_held_out, place
+from jaxgpt.data.tasks.generator import Generator, is_held_out, prompt_hash
 from jaxgpt.data.tasks.table import HELD_OUT, TASKS, Task
 from jaxgpt.data.tokenizers import CharTokenizer, Tokenizer, WordTokenizer
 from jaxgpt.errors import UserError
@@ -116,7 +116,8 @@ class Maker:
         seen: set[int] = set()
         for first in range(0, MAX_DRAWS, ROUND):
             drawn, before = self.draw(first + np.arange(ROUND)), len(seen)
-            found.append(drawn.take(is_held_out(place(drawn.prompts), data)[HELD_OUT.index(name)]))
+            chosen = is_held_out(prompt_hash(drawn.prompts), data)[HELD_OUT.index(name)]
+            found.append(drawn.take(chosen))
             seen.update(found[-1].hashes().tolist())
             if len(seen) >= WANTED[name] or len(seen) == before:
                 break
@@ -148,7 +149,7 @@ def load_task(config: Config) -> Dataset:
         parts = maker.all_splits(data)
     else:
         sample = maker.draw(MAX_DRAWS + np.arange(ROUND), np.arange(ROUND) / ROUND)
-        held = np.logical_or(*is_held_out(place(sample.prompts), data))
+        held = np.logical_or(*is_held_out(prompt_hash(sample.prompts), data))
         parts = [sample.take(~held), *(maker.for_split(s).held_out(s, data) for s in HELD_OUT)]
     if not len(parts[0].prompts):
         raise maker.fault("has no example to train on; lower data.valid and data.test")

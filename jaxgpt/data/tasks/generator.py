@@ -20,7 +20,7 @@ Make = Callable[[Array, Array], tuple[Array, Array]]
 """From a key and the share of training that is done to a prompt and its answer."""
 
 
-def place(prompts: Arrays) -> Arrays:
+def prompt_hash(prompts: Arrays) -> Arrays:
     """[..., P] -> a hash in [0, 1) that padding does not change. It takes NumPy or JAX arrays."""
     weights = random_bits(0, "prompt", np.arange(prompts.shape[-1])[::-1]).astype(np.uint32) | 1
     x = ((prompts + 1).clip(0).astype(np.uint32) * weights[None]).sum(-1, dtype=np.uint32)
@@ -29,9 +29,9 @@ def place(prompts: Arrays) -> Arrays:
     return (x >> 8).astype(np.float32) / 2**24
 
 
-def is_held_out(places: Arrays, data: Data) -> tuple[Arrays, Arrays]:
+def is_held_out(hashes: Arrays, data: Data) -> tuple[Arrays, Arrays]:
     """For validation, and for the test."""
-    return places < np.float32(data.valid_share), places >= np.float32(1 - data.test_share)
+    return hashes < np.float32(data.valid_share), hashes >= np.float32(1 - data.test_share)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Generator:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, step), index)
         progress = jnp.float32(step) / jnp.float32(steps)
         prompts, answers = jax.vmap(self.make, (0, None))(keys, progress)
-        valid, test = is_held_out(place(prompts), self.data)
+        valid, test = is_held_out(prompt_hash(prompts), self.data)
         inputs = jnp.concatenate([prompts, answers[:, :-1]], axis=1)
         real = jnp.pad(prompts >= 0, [(0, 0), (0, answers.shape[1] - 1)], constant_values=True)
         targets = jnp.where((valid | test)[:, None], PADDING, answers)
