@@ -97,7 +97,7 @@ def damaged(name: str, problem: str) -> UserError:
     return UserError(f"the model's array {name!r} {problem}; get or export a whole copy")
 
 
-def obstacles(model: Model, theirs: Model, free: Collection[str]) -> list[str]:
+def mismatches(model: Model, theirs: Model, free: Collection[str]) -> list[str]:
     """How a model differs from `theirs`, in any key but the `free` ones.
 
     So a key that is added later is refused until the format is taught it. An option changes a

@@ -13,7 +13,7 @@ from jaxgpt.errors import UserError, require
 from jaxgpt.exchange.arrays import Tensors, write_tensors
 from jaxgpt.exchange.model_types import ModelType
 from jaxgpt.exchange.settings import read_config, type_for, write_config
-from jaxgpt.exchange.vocabulary import portable
+from jaxgpt.exchange.vocabulary import export_tokenizer
 from jaxgpt.exchange.weights import read_params, write_params
 from jaxgpt.runs.run import Run
 from jaxgpt.runs.store import store_run
@@ -111,7 +111,9 @@ def write(run: Run, folder: Path) -> None:
     known = tokenizer.conventions if isinstance(tokenizer, PretrainedTokenizer) else None
     kind = type_for(model, known.model_type if known else "")
     at_boundary = data.mode == "lines" and not (known and data.has_answers)
-    engine = portable(tokenizer, tokenizer.opening if at_boundary else list(tokenizer.prefix))
+    engine = export_tokenizer(
+        tokenizer, tokenizer.opening if at_boundary else list(tokenizer.prefix)
+    )
     start = known.start if known else tokenizer.boundary or 0
     ends = end_tokens(tokenizer, run.config)
     end = ends if len(ends) > 1 else next(iter(ends), None)

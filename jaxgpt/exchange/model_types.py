@@ -153,7 +153,7 @@ PLAIN = {
     "mlp_bias": False,
 }
 # Fields that change no logit: labels, precision, training, tokens, other heads and generation.
-HARMLESS = re.compile(
+IGNORED = re.compile(
     r"""_.* | model_type | architectures | .*_version | transformers\.js_config | unsloth_.*
     | is_llama_config | is_decoder | id2label | label2id | num_labels | problem_type | n_ctx
     | n_special | predict_special_tokens | finetuning_task | task_specific_params | summary_.*

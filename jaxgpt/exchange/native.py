@@ -19,14 +19,14 @@ from jaxgpt.storage.migrations import stored_config
 PARTS = ("jaxgpt.config", "jaxgpt.tokenizer", "jaxgpt.progress")
 
 
-def placeless(config: Config) -> Config:
+def without_paths(config: Config) -> Config:
     """Paths mean nothing on another machine, and say too much about this one."""
     data = {"path": "", "valid": config.data.valid_share, "test": config.data.test_share}
     return override(config, data=data | {"tokenizer": Path(config.data.tokenizer).name})
 
 
 def write(run: Run, path: Path) -> None:
-    values = (nested(placeless(run.config)), run.tokenizer.describe(), run.progress)
+    values = (nested(without_paths(run.config)), run.tokenizer.describe(), run.progress)
     texts = (msgspec.json.encode(value).decode() for value in values)
     write_tensors(path, named(run.params), dict(zip(PARTS, texts, strict=True)))
 
@@ -37,7 +37,7 @@ def read(path: Path, out: Path) -> Run:
         raise UserError(f"jaxgpt did not export {path}; for transformers, give the whole folder")
     try:
         settings, description, progress = (json.loads(metadata[part]) for part in PARTS)
-        config = placeless(stored_config(flatten(settings)))
+        config = without_paths(stored_config(flatten(settings)))
         tokenizer = restore_tokenizer(description)
         progress = msgspec.convert(progress, Progress)
         if tokenizer.vocab_size != config.model.vocab_size:

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from jaxgpt.config import Config, Model, override, preset
 from jaxgpt.errors import UserError
-from jaxgpt.exchange.arrays import check_expressible, obstacles
-from jaxgpt.exchange.model_types import GPT2, HARMLESS, PLAIN, QWEN2, SIZES, TYPES, ModelType
+from jaxgpt.exchange.arrays import check_expressible, mismatches
+from jaxgpt.exchange.model_types import GPT2, IGNORED, PLAIN, QWEN2, SIZES, TYPES, ModelType
 from jaxgpt.model.init import gpt_shapes
 
 # A model that lacks these exports with gains of one and biases of zero.
@@ -22,7 +22,7 @@ def refusal(key: str, value: object, remedy: str) -> UserError:
 def read_config(theirs: dict[str, Any]) -> tuple[ModelType, Config]:
     if (kind := TYPES.get(str(name := theirs.get("model_type", "gpt2")))) is None:
         raise refusal("model_type", name, f"give one of {', '.join(TYPES)}")
-    theirs = kind.defaults | current(dict(theirs), kind)
+    theirs = kind.defaults | without_aliases(dict(theirs), kind)
     ours = {own: theirs.pop(key, None) for own, key in kind.fields.items()}
     check_unmapped(theirs, kind)
     for own in NEEDED + ("hidden",) * (kind is not GPT2 or ours["hidden"] is not None):
@@ -38,7 +38,7 @@ def read_config(theirs: dict[str, Any]) -> tuple[ModelType, Config]:
     return kind, override(replace(base, model=Model()), model=start | kind.shape | ours)
 
 
-def current(theirs: dict[str, Any], kind: ModelType) -> dict[str, Any]:
+def without_aliases(theirs: dict[str, Any], kind: ModelType) -> dict[str, Any]:
     """With one name for each field. Where there are two, the one that transformers takes."""
     if kind is GPT2:
         aliases = (own for own in NEEDED if SIZES[own] in theirs)
@@ -46,10 +46,8 @@ def current(theirs: dict[str, Any], kind: ModelType) -> dict[str, Any]:
         return theirs | renamed
     key = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
     rope = theirs.pop(key, None) or {}
-    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in (
-        None,
-        "default",
-    ):
+    unscaled = (None, "default")
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in unscaled:
         raise refusal(key, rope, "give a model without RoPE scaling")
     layers = theirs.get("layer_types")
     if isinstance(layers, list) and all(layer == "full_attention" for layer in layers):
@@ -63,7 +61,7 @@ def check_unmapped(theirs: dict[str, Any], kind: ModelType) -> None:
     for key, value in theirs.items():
         if key in (fixed := PLAIN | kind.fixed) and value != fixed[key]:
             raise refusal(key, value, f"give a model in which it is {fixed[key]!r}")
-        if key not in fixed and value is not None and not HARMLESS.fullmatch(key):
+        if key not in fixed and value is not None and not IGNORED.fullmatch(key):
             raise refusal(key, value, "if it changes no logit, remove it from a copy's config.json")
 
 
@@ -78,7 +76,7 @@ def nearest(model: Model, kind: ModelType) -> Model:
     return Model(**own | kind.shape)
 
 
-def in_the_way(model: Model, kind: ModelType) -> list[str]:
+def type_mismatches(model: Model, kind: ModelType) -> list[str]:
     theirs = nearest(model, kind)
     free = [key for key in NEUTRAL if getattr(theirs, key)] + ["qkv_bias"] * theirs.attention_bias
     free += [key for key in kind.fields if key != "activation"]
@@ -86,15 +84,15 @@ def in_the_way(model: Model, kind: ModelType) -> list[str]:
     if model.activation not in kind.activations:
         theirs = replace(theirs, activation=" or ".join(kind.activations))
     uneven = kind.name == "llama" and bool(model.width % model.heads)
-    return obstacles(model, theirs, free) + ["model.heads must divide model.width"] * uneven
+    return mismatches(model, theirs, free) + ["model.heads must divide model.width"] * uneven
 
 
 def type_for(model: Model, origin: str) -> ModelType:
     """The type `origin` if it fits, else the first that does."""
     # For any qwen2, transformers puts Qwen's way of cutting text in place of the tokenizer's own.
     kinds = [kind for kind in TYPES.values() if kind is not QWEN2 or origin == kind.name]
-    kind = min(kinds, key=lambda kind: (len(in_the_way(model, kind)), kind.name != origin))
-    check_expressible(in_the_way(model, kind), f"transformers' nearest type, {kind.name},")
+    kind = min(kinds, key=lambda kind: (len(type_mismatches(model, kind)), kind.name != origin))
+    check_expressible(type_mismatches(model, kind), f"transformers' nearest type, {kind.name},")
     return kind
 
 

@@ -16,7 +16,7 @@ from jaxgpt.data.reading import read_text, tidy
 from jaxgpt.data.tokenizers import PIECE_TOKENIZERS, PieceTokenizer
 from jaxgpt.engine.progress import Progress
 from jaxgpt.errors import UserError
-from jaxgpt.exchange.arrays import check_expressible, checked, obstacles
+from jaxgpt.exchange.arrays import check_expressible, checked, mismatches
 from jaxgpt.model.init import gpt_shapes
 from jaxgpt.model.specs import Params
 from jaxgpt.runs.directory import RunDirectory
@@ -84,7 +84,7 @@ def read(path: Path, out: Path, changes: Settings) -> Run:
         raise UserError(
             f"{path} is not TinyGPT's export ({error}); for transformers, give the whole folder"
         ) from None
-    config = settle(preset("tinygpt", model=sizes), export.steps, changes)
+    config = import_config(preset("tinygpt", model=sizes), export.steps, changes)
     params, mu, nu = (to_params(part, config.model) for part in (export.w, export.m, export.s))
     if min(leaf.min() for leaf in jax.tree.leaves(nu)) < 0:
         raise UserError(f"{path} has a negative second moment; export it again")
@@ -107,7 +107,7 @@ def read(path: Path, out: Path, changes: Settings) -> Run:
     return store_run(out, config, tokenizer, params, progress, source=path.name, **facts)
 
 
-def settle(base: Config, steps: int, changes: Settings) -> Config:
+def import_config(base: Config, steps: int, changes: Settings) -> Config:
     """The run counts as finished, so that training may go on to any later step."""
     if not changes.get("data.path"):
         raise UserError(
@@ -146,7 +146,7 @@ def vocabulary(text: str, config: Config) -> PieceTokenizer:
 
 
 def write(run: Run, path: Path) -> None:
-    check_expressible(obstacles(run.config.model, preset("tinygpt").model, FREE), "TinyGPT")
+    check_expressible(mismatches(run.config.model, preset("tinygpt").model, FREE), "TinyGPT")
     if not isinstance(run.tokenizer, PieceTokenizer) or run.config.data.mode != "stream":
         raise UserError("TinyGPT reads a stream of characters or words; use --format safetensors")
     *trees, steps = adam_state(run)

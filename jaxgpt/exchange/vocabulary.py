@@ -10,7 +10,7 @@ from jaxgpt.errors import UserError, require
 PIECES = {"char": r"[\s\S]", "word": r"\n|[\p{L}\p{N}']+|[^\s\x{180e}]"}
 
 
-def portable(tokenizer: Tokenizer, opening: list[int]) -> Any:
+def export_tokenizer(tokenizer: Tokenizer, opening: list[int]) -> Any:
     """It puts the ids `opening`, and no others, before each text."""
     library = require("tokenizers", "models")
     if isinstance(tokenizer, SubwordTokenizer):

@@ -36,8 +36,8 @@ def resolved(config: Config) -> Config:
     model, optim, train = pinned(with_options(config).model), config.optim, config.train
 
     def pin(key: str, name: str) -> str:
-        pin = TABLES[key][name].pin
-        return pin(model) if pin and not isinstance(name, Pinned) else name
+        part = TABLES[key][name]
+        return part.pin(model) if part.pin and not isinstance(name, Pinned) else name
 
     log = tuple(pin("train.log", name) for name in train.log)
     return replace(

@@ -20,9 +20,11 @@ from jaxgpt.training.metrics import Step
 
 ROWS = 2
 CAPTURED = ("queries", "keys", "values")
+COLUMNS = ("step", "steps", "loss", "lr", "tokens", "extra_loss")
+SCORES = ("accuracy", "exact_match", "examples")
 
 
-class Breach(Exception):
+class ContractError(Exception):
     """Its message follows the part's name."""
 
 
@@ -46,22 +48,11 @@ def expect(value: object, *shapes: tuple[int, ...], what: str = "") -> Array:
             return value
         found = f"{value.dtype} of shape {value.shape}"
     wanted = " or ".join(map(str, shapes))
-    raise Breach(f"returns {found}{what}; it must be a float array of shape {wanted}")
+    raise ContractError(f"returns {found}{what}; it must be a float array of shape {wanted}")
 
 
 def is_reserved(name: str) -> bool:
-    taken = (
-        "step",
-        "steps",
-        "loss",
-        "lr",
-        "tokens",
-        "extra_loss",
-        "accuracy",
-        "exact_match",
-        "examples",
-    )
-    return name in taken or name.startswith("valid_")
+    return name in COLUMNS or name in SCORES or name.startswith("valid_")
 
 
 def filled(specs: Params, x: Array) -> Params:
@@ -93,12 +84,12 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> tuple[Array, Extras
     specs = trial.table.specs(trial.name, model)
     leaves = jax.tree.leaves(specs, is_leaf=is_spec)
     if not isinstance(specs, dict) or not all(map(is_spec, leaves)):
-        raise Breach("has specs that are not a dict of jaxgpt.Spec")
+        raise ContractError("has specs that are not a dict of jaxgpt.Spec")
     if roles := {spec.role for spec in leaves} - set(ROLES):
-        raise Breach(f"has the role {roles.pop()!r}; choose from {', '.join(ROLES)}")
+        raise ContractError(f"has the role {roles.pop()!r}; choose from {', '.join(ROLES)}")
     # Stacked over layers, a vector would pass for a matrix, and Muon would mix the layers.
     if any(spec.role in MATRICES and len(spec.shape) < 2 for spec in leaves):
-        raise Breach("has a matrix of fewer than two axes; give it the role gain or bias")
+        raise ContractError("has a matrix of fewer than two axes; give it the role gain or bias")
     trial.specs = str(map_specs(lambda spec: spec.role, specs))
     p, x = filled(specs, x), jnp.full((ROWS, model.context, model.width), x)
     view = causal_view(model.context, jnp.zeros(x.shape[:2], int))._replace(scored=x[..., 0] > 0)
@@ -110,18 +101,20 @@ def with_parameters(trial: Trial, x: Array, model: Model) -> tuple[Array, Extras
     expect(output_of(result), x.shape)
     rest = result[1:] if isinstance(result, tuple) else ()
     if sum(not isinstance(more, dict) or "loss" in more for more in rest) > 1:
-        raise Breach("gives two terms of the loss; add them up")
+        raise ContractError("gives two terms of the loss; add them up")
     y, extras = with_extras(result, x)
     taken = ("residual", "mask", "scored", *(CAPTURED if is_mlp else ()))
     for name, value in extras.items():
         if name == "loss":
             expect(value, (), x.shape[:2], what=" as its term of the loss")
         elif not isinstance(value, Array) or is_reserved(name) or name in taken:
-            raise Breach(f"cannot log {name!r}; give a JAX array, under a name of its own")
+            raise ContractError(f"cannot log {name!r}; give a JAX array, under a name of its own")
         elif value.shape[:1] not in ((), (ROWS,)):
-            raise Breach(f"cannot log {name!r}; give a scalar, or an array [B, ...] to capture")
+            raise ContractError(
+                f"cannot log {name!r}; give a scalar, or an array [B, ...] to capture"
+            )
     if trial.table.takes(trial.name, "cache") and not extras.keys() >= set(CAPTURED):
-        raise Breach("takes a cache, so it must return the dict that self_attention gives")
+        raise ContractError("takes a cache, so it must return the dict that self_attention gives")
     if not is_mlp and trial.table.takes(trial.name, "tail"):
         last = output_of(trial(model, p, x, view, model, cache=None, tail=1))
         expect(last, x.shape, (ROWS, 1, model.width), what=" with a tail of 1")
@@ -133,7 +126,7 @@ def optimizer(trial: Trial, x: Array, model: Model) -> tuple[optax.Updates, opta
     optim = with_numbers(optim, dict.fromkeys(numbers_of(optim), x + 0))
     built = trial(model, optim, roles=gpt_roles(model))
     if not isinstance(built, optax.GradientTransformation):
-        raise Breach(f"returns {type(built).__name__}; it must be an optax optimizer")
+        raise ContractError(f"returns {type(built).__name__}; it must be an optax optimizer")
     params, grads = filled(specs, x), filled(specs, x)
     updates, state = built.update(grads, built.init(params), params)
     jax.tree.map(lambda p, u: expect(u, p.shape, what=" as an update"), params, updates)
@@ -150,12 +143,12 @@ def loss(trial: Trial, x: Array, model: Model) -> Array:
 
 def metric(trial: Trial, x: Array, model: Model) -> Array:
     if is_reserved(trial.name):
-        raise Breach("has the name of a column that every run records; give it another")
+        raise ContractError("has the name of a column that every run records; give it another")
     params, grads, updates = (filled(gpt_specs(model), x) for _ in range(3))
     ids = jnp.zeros((ROWS, model.context), jnp.int32)
     *_, extras, view = total_loss(params, Batch(ids, ids), model)
-    seen = activations_of(extras, view, model) | {"mask": view.mask, "scored": ids == 0}
-    step = Step(model, params, grads, updates, seen)
+    activations = activations_of(extras, view, model) | {"mask": view.mask, "scored": ids == 0}
+    step = Step(model, params, grads, updates, activations)
 
     class Watched:
         def __getattr__(self, name: str) -> object:
@@ -164,7 +157,9 @@ def metric(trial: Trial, x: Array, model: Model) -> Array:
 
     value = trial(model, Watched())
     if "activations" in trial.read and trial.read & {"grads", "updates"}:
-        raise Breach("reads activations, which are gone once the gradient is whole; make it two")
+        raise ContractError(
+            "reads activations, which are gone once the gradient is whole; make it two"
+        )
     number = isinstance(value, Array | int | float)
     return expect(jnp.asarray(value, jnp.float32) if number else value, ())
 

@@ -16,7 +16,7 @@ from jaxgpt.errors import UserError
 from jaxgpt.model.layers import numpy_rules
 from jaxgpt.parts import Part, Pinned, Registry
 from jaxgpt.parts.faults import explain
-from jaxgpt.plugins.contracts import CONTRACTS, Breach, Trial
+from jaxgpt.plugins.contracts import CONTRACTS, ContractError, Trial
 
 DIFFERENTIATED = ("model.", "train.loss")
 Function = TypeVar("Function")
@@ -44,8 +44,8 @@ def pin(table: Registry, name: str, part: Part, model: Model) -> Pinned:
         )
     except UserError:
         raise
-    except Breach as breach:
-        raise UserError(f"{table.key} {name!r} {breach}") from None
+    except ContractError as error:
+        raise UserError(f"{table.key} {name!r} {error}") from None
     except Exception as error:
         raise UserError(f"{table.key} {name!r} {explain(error)}") from error
     digest = hashlib.sha256(f"{lowered.as_text()}{trial.specs}".encode()).hexdigest()[:12]

@@ -21,7 +21,7 @@ from jaxgpt.storage.files import write_whole
 Arrays = dict[str, Any]
 
 # orbax numbers its operations globally, so those of two threads trip over each other.
-ONE_AT_A_TIME = threading.Lock()
+ORBAX_LOCK = threading.Lock()
 
 
 class Store(NamedTuple):
@@ -52,7 +52,7 @@ def orbax() -> Iterator[ModuleType]:
     def silence(record: logging.LogRecord) -> bool:
         return False
 
-    with ONE_AT_A_TIME, options:
+    with ORBAX_LOCK, options:
         logging.getLogger("absl").addFilter(silence)
         try:
             yield ocp

@@ -54,9 +54,8 @@ def named_moments(arrays: dict[str, NDArray], expected: dict[str, Any]) -> dict[
         return arrays
     old = [arrays.pop(f"optimizer.{index}") for index in range(count)]
     wanted = {name: x for name, x in expected.items() if name.startswith("optimizer.")}
-    if (
-        norm := wanted.pop("optimizer.clip", None)
-    ) is not None:  # It was not stored, and no step reads it.
+    # Format 1 did not store the clipping state, and no step reads it.
+    if (norm := wanted.pop("optimizer.clip", None)) is not None:
         arrays["optimizer.clip"] = np.zeros(norm.shape, norm.dtype)
     if len(old) != len(wanted):
         members = math.prod(expected["params.token"].shape[:-2])

@@ -22,7 +22,7 @@ def deferred_signals() -> Iterator[list[int]]:
     """Collect signals in a list, for the caller to act on. A second Ctrl-C acts at once."""
     signals: list[int] = []
 
-    def hear(number: int, frame: FrameType | None) -> None:
+    def record(number: int, frame: FrameType | None) -> None:
         if signals and number == signal.SIGINT:
             raise KeyboardInterrupt
         signals.append(number)
@@ -30,7 +30,7 @@ def deferred_signals() -> Iterator[list[int]]:
     if threading.current_thread() is not threading.main_thread():
         yield signals
         return
-    previous = [signal.signal(number, hear) for number in SIGNALS]
+    previous = [signal.signal(number, record) for number in SIGNALS]
     try:
         yield signals
     finally:

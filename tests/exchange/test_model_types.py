@@ -13,7 +13,7 @@ import jaxgpt
 from jaxgpt.config import Model, flatten
 from jaxgpt.exchange.arrays import Tensors, write_tensors
 from jaxgpt.exchange.model_types import TYPES
-from jaxgpt.exchange.settings import in_the_way, nearest
+from jaxgpt.exchange.settings import nearest, type_mismatches
 
 MODELS = ["llama", "llama with biases", "qwen2", "qwen3", "nanochat"]
 RECIPES = ["lines", "text", "text-medium", "text-large", "answers"]
@@ -81,13 +81,13 @@ def test_a_model_that_fits_no_type_is_told_why_and_what_works(cli, make_run):
 @pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
 def test_a_switch_that_is_added_later_is_refused_until_it_is_mapped(kind, monkeypatch):
     model = nearest(Model(activation=next(iter(kind.activations))), kind)
-    assert in_the_way(model, kind) == []
+    assert type_mismatches(model, kind) == []
 
     def with_switch(settings):
         return flatten(settings) | {"model.sandwich": settings["model"] is model}
 
     monkeypatch.setattr("jaxgpt.exchange.arrays.flatten", with_switch)
-    assert in_the_way(model, kind) == ["model.sandwich is true and must be false"]
+    assert type_mismatches(model, kind) == ["model.sandwich is true and must be false"]
 
 
 @pytest.mark.parametrize(
