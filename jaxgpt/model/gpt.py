@@ -60,13 +60,14 @@ def transformer_block(
 
     With a `tail`, it computes the output of only so many last positions.
     """
-    view = view.tail(tail)
+    whole, view = view, view.tail(tail)
 
     def normed(place: str, name: str, x: Array) -> Array:
         return norm(p[name], x, model) if model.norm_place == place else x
 
-    y, attended = mixer(p, normed("pre", "attention_norm", x), view, model, cache)
-    x = normed("post", "attention_norm", x[:, -tail:] + dropout(y, view, 1, model))
+    asking = view if mixer is self_attention else whole  # Another mixer need not know of tails.
+    y, attended = mixer(p, normed("pre", "attention_norm", x), asking, model, cache)
+    x = normed("post", "attention_norm", x[:, -tail:] + dropout(y[:, -tail:], view, 1, model))
     y, extras = mlp(p["mlp"], normed("pre", "mlp_norm", x), view, model)
     x = normed("post", "mlp_norm", x + dropout(y, view, 2, model))
     return x, attended | extras

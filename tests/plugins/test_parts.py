@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import optax
 
 import jaxgpt
 from jaxgpt.model.layers import ACTIVATIONS
+from jaxgpt.training.step import gradient
 
 TOKENS = np.arange(16)
 apply = jax.jit(jaxgpt.gpt_apply)
@@ -49,3 +52,17 @@ def test_a_run_never_imports_its_plugin(tiny, cli):
     outcome = cli("sample", "run")
     assert outcome.status == 1
     assert "--plugin" in outcome.err
+
+
+def test_a_mixer_may_give_all_positions_when_only_the_last_are_scored(tiny):
+    def mixer(p, x, view, model, cache):
+        y, attended = jaxgpt.self_attention(p, x, view, model, cache)
+        return y + x, attended
+
+    block = functools.partial(jaxgpt.transformer_block, mixer=mixer)
+    jaxgpt.register_block("skip", jaxgpt.block_spec, block)
+    state = jaxgpt.init_state(tiny(model={"block": "skip"}))
+    inputs, last = TOKENS[None, :8] % 5, TOKENS[None, :3] % 5
+    targets = np.pad(last, ((0, 0), (5, 0)), constant_values=-1)
+    whole, tail = (gradient(state, jaxgpt.Batch(inputs, own)).sums for own in (targets, last))
+    np.testing.assert_allclose(tail["loss"], whole["loss"], rtol=1e-5)
