@@ -89,11 +89,11 @@ class Batcher:
         self.split, self.batch, self.shape = split, batch, Shape.of(split, context)
         self.width = self.shape.width
         if split.boundaries is None:
-            self.most_rows = batch
+            self.max_rows = batch
             self.epoch_steps = len(split.tokens) / (batch * context)
         else:
             lengths = split.lengths
-            self.most_rows = batch * -(-int(lengths.max()) // self.width)
+            self.max_rows = batch * -(-int(lengths.max()) // self.width)
             self.epoch_steps = len(lengths) / batch
 
     def rows(self, seeds: Sequence[int], first: int, steps: int) -> Rows:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
-from jaxgpt.data.corpus import SPLITS as SPLITS
+from jaxgpt.data.corpus import SPLITS
 from jaxgpt.data.draws import scramble
 from jaxgpt.data.marks import Marks
 from jaxgpt.data.pretrained import PretrainedTokenizer

@@ -8,9 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxgpt.config import Data
-from jaxgpt.data.corpus import is_corpus, open_corpus
+from jaxgpt.data.corpus import SPLITS, is_corpus, open_corpus
 from jaxgpt.data.dataset import (
-    SPLITS,
     Dataset,
     Item,
     Split,

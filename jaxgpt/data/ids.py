@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.config import Data
-from jaxgpt.data.dataset import SPLITS, Dataset, Split, data_hash, split_in_order
+from jaxgpt.data.corpus import SPLITS
+from jaxgpt.data.dataset import Dataset, Split, data_hash, split_in_order
 from jaxgpt.data.reading import check_size, label
 from jaxgpt.data.sources import list_files
 from jaxgpt.data.tokenizers import IdTokenizer, Tokenizer, fixed_tokenizer

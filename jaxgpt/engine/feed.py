@@ -52,7 +52,7 @@ class Feeder:
             rows = -(-rows // max(round(rows * self.width / (devices * CACHED_TOKENS)), 1))
         self.rows = -(-rows // devices) * devices
         self.fresh = task and Fresh(task, self.rows // devices, config.train.batch)
-        self.one_pass = self.batcher.most_rows <= self.rows
+        self.one_pass = self.batcher.max_rows <= self.rows
         # A single line cannot be packed with others, so it gets a narrower row where it fits.
         # With dropout, that would make a member's masks depend on its neighbours' lines.
         # An accelerator would have to tell the host which branch to take.

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.config import Config, Model, Option, anchor_paths, override
-from jaxgpt.data.dataset import SPLITS, Split, fingerprints
+from jaxgpt.data.corpus import SPLITS
+from jaxgpt.data.dataset import Split, fingerprints
 from jaxgpt.data.files import load_split
 from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tokenizers import Tokenizer

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from jaxgpt.accel.placement import Layout
 from jaxgpt.config import OPTIONS, Config, Model, Option, override
-from jaxgpt.data.dataset import SPLITS, Split
+from jaxgpt.data.corpus import SPLITS
+from jaxgpt.data.dataset import Split
 from jaxgpt.data.load import load_dataset
 from jaxgpt.data.tasks.table import HELD_OUT, TASKS
 from jaxgpt.data.tokenizers import Tokenizer

@@ -112,6 +112,7 @@ def train(
     check_for_leaks(trainer)
     origin |= {"data_hash": dataset.digest, "step_flops": step_flops(config, dataset)}
     origin |= check_longer(parent, config, dataset.digest) if parent else {}
+    origin |= {"began_in_format": 1} if parent and old else {}
     begun = out and Checkpoints(RunDirectory(Path(out)).checkpoints).names()
     earlier = branch_point(parent, trainer, dataset) if parent and not begun else None
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import jaxgpt
 from jaxgpt.config import Data
 from jaxgpt.data import reading, records
-from jaxgpt.data.dataset import SPLITS
+from jaxgpt.data.corpus import SPLITS
 from jaxgpt.data.files import load_split, read_content
 from jaxgpt.data.reading import END
 from jaxgpt.data.sources import separated

@@ -1,7 +1,9 @@
 """Training a run for longer, with --from."""
 
+import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
@@ -131,3 +133,15 @@ def test_what_is_no_longer_run_is_refused_and_leaves_nothing(cli):
         outcome = cli("train", *flags.split())
         assert outcome.status and words in outcome.err, (flags, outcome.err)
     assert contents(".") == before
+
+
+def test_a_longer_run_of_format_1_keeps_its_overlong_lines():
+    Path("trees.txt").write_text(TREES.replace(" ", "\n") + "\n" + "oak" * 10)
+    train("short")
+    manifest = Path("short/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"began_in_format": 1}))
+    with mock.patch("jaxgpt.data.reading.MAX_LINE", 20):
+        train("long", 50, from_run="short", stop_at=40)
+        assert train("long", 50).step == 50
+        with pytest.raises(jaxgpt.UserError, match="over the limit"):
+            train("new")

@@ -18,7 +18,7 @@ import pytest
 import jaxgpt
 from jaxgpt.config import Data
 from jaxgpt.data import reading, survey
-from jaxgpt.data.dataset import SPLITS
+from jaxgpt.data.corpus import SPLITS
 from jaxgpt.data.load import load_dataset
 from jaxgpt.data.subwords import BpeTokenizer
 from jaxgpt.errors import UserError
