@@ -86,7 +86,7 @@ class Bench:
         config = jaxgpt.preset(preset, settings)
         config = jaxgpt.for_dataset(config, jaxgpt.load_dataset(config))
         if config not in self.peers:
-            step, how = peer.tuned(config, config.train.steps)
+            step, how = peer.tuned(config, min(config.train.steps, 1000))
             self.peers[config] = step, f"PyTorch, {how}"
         return self.peers[config]
 
@@ -176,7 +176,7 @@ class Bench:
         rates = [0.001, 0.003, 0.01, 0.03, 0.1]
         arms = "[arms.relu]\n[arms.gelu]\nmodel.activation = 'gelu'"
         return {
-            "step-microgpt": lambda: self.step("microgpt", self.names),
+            "step-microgpt": lambda: self.step("microgpt", self.names | {"train.steps": 50_000}),
             "step-makemore": lambda: self.step("makemore", self.names | {"train.steps": 1000}),
             "step-nanogpt-cpu": lambda: self.step("nanogpt-cpu", self.text | {"train.steps": 200}),
             **{

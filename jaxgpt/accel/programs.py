@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 
@@ -53,8 +53,8 @@ INLINING: dict[Inlined, dict[str, Any]] = {
 BRIEF: dict[str, Any] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     BRIEF["xla_cpu_use_fusion_emitters"] = False
-# Parameters times tokens that optimised code gets through in about 10 ms.
-BRIEF_WORK = 2**28
+# Parameters times tokens that optimised code gets through in about 10 ms, and in about 300 ms.
+BRIEF_WORK, SHORT_WORK = 2**28, 2**33
 # XLA writes a product out if one side is at most NARROW and the others at most SHORT.
 NARROW, SHORT = 32, 128
 # Beyond this, a tiny model's pass gains more from a second core.
@@ -63,6 +63,17 @@ FEW_TOKENS = 1024
 MAX_INLINED = 2**23
 # Each holds hundreds of memory maps, and a process that has 65,530 of those is killed.
 MAX_PROGRAMS = 32
+
+Length = Literal["brief", "short", "long"]
+"""How much a program has to do, which decides how much compiling is worth while."""
+
+
+def length_of(parameters: int, tokens: float) -> Length:
+    """For all the `tokens` that a program is to see. The clock must play no part in this."""
+    work = tokens * (parameters + TOKEN_WORK)
+    if machine.platform() != "cpu" or work > SHORT_WORK:
+        return "long"
+    return "short" if work > BRIEF_WORK else "brief"
 
 
 class Tuning(NamedTuple):
@@ -95,10 +106,10 @@ class Tuning(NamedTuple):
         rounded = dtype == "bfloat16" and machine.platform() != "cpu"
         return self._replace(precision="tensorfloat32") if rounded else self
 
-    def for_work(self, parameters: int, tokens: float) -> "Tuning":
-        """For all the `tokens` that the program is to see. The clock must play no part in this."""
-        little = tokens * (parameters + TOKEN_WORK) <= BRIEF_WORK
-        return self._replace(brief=little and machine.platform() == "cpu")
+    def for_length(self, length: Length) -> "Tuning":
+        """Only long work repays writing products out, which is a third of the compiling."""
+        library = self.inlined == "products" and length != "long"
+        return self._replace(inlined="sums" if library else self.inlined, brief=length == "brief")
 
     def rules(self) -> dict[str, Rule]:
         return cpu_rules(self.inlined) if machine.platform() == "cpu" else ACCELERATOR_RULES

@@ -13,7 +13,7 @@ from jaxgpt.accel import machine
 from jaxgpt.accel.kernels import accelerated, max_logits, members_at_once
 from jaxgpt.accel.layers import Layers
 from jaxgpt.accel.placement import WHOLE, Layout
-from jaxgpt.accel.programs import MAX_INLINED, Program
+from jaxgpt.accel.programs import MAX_INLINED, Length, Program, length_of
 from jaxgpt.config import Model
 from jaxgpt.data.batches import PORTION_TOKENS, Shape, every_token, pad, portions
 from jaxgpt.data.dataset import Split
@@ -77,8 +77,9 @@ class Evaluator:
         width: int = 0,
         accuracy: bool = True,
         dtype: str = "float32",
+        once: bool = False,
     ) -> None:
-        """Answers always get their `accuracy` and `exact_match`."""
+        """Answers always get `accuracy` and `exact_match`. It may be meant to be called `once`."""
         self.split, self.model, self.layout = split, pinned(model), layout or Layout()
         self.dtype = dtype
         self.targets, self.parameters = split.targets, count_parameters(self.model)
@@ -89,6 +90,7 @@ class Evaluator:
             self.divisors |= {"accuracy": self.targets, "exact_match": len(split.answers)}
         self.static = {"layout": self.layout, "scores": tuple(self.divisors)[1:], "dtype": dtype}
         read = int(split.lengths.sum())
+        self.length: Length = length_of(self.parameters, read) if once else "long"
         # Enough to fill an accelerator. On a CPU, a small model's logits should fit the cache.
         least = 1024 if self.parameters > MAX_INLINED else 128
         tokens = int(np.clip(2**19 // model.vocab_size, least, 1024))
@@ -114,7 +116,8 @@ class Evaluator:
 
     def program(self, params: Params) -> Program:
         tokens, cohort = self.rows * self.width, is_cohort(params)
-        return Program(block_sums, self.layout.tuning(self.model, self.parameters, tokens, cohort))
+        tuning = self.layout.tuning(self.model, self.parameters, tokens, cohort)
+        return Program(block_sums, tuning.for_length(self.length))
 
     def compile(self) -> None:
         """For one model, ahead of its first use."""

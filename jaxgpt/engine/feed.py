@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxgpt.accel import machine
+from jaxgpt.accel.programs import Length
 from jaxgpt.config import Config
 from jaxgpt.data.batches import Batcher
 from jaxgpt.data.dataset import Dataset
@@ -40,7 +41,9 @@ class Feed(NamedTuple):
 
 
 class Feeder:
-    def __init__(self, config: Config, dataset: Dataset, members: int, devices: int) -> None:
+    def __init__(
+        self, config: Config, dataset: Dataset, members: int, devices: int, length: Length = "long"
+    ) -> None:
         split, task = dataset.train, dataset.task
         self.batcher = Batcher(split, config.train.batch, config.model.context)
         self.width = self.batcher.width
@@ -55,9 +58,11 @@ class Feeder:
         self.one_pass = self.batcher.max_rows <= self.rows
         # A single line cannot be packed with others, so it gets a narrower row where it fits.
         # With dropout, that would make a member's masks depend on its neighbours' lines.
-        # An accelerator would have to tell the host which branch to take.
+        # An accelerator would have to tell the host which branch to take, and for short work the
+        # second branch takes longer to compile than it saves.
         alone = config.train.batch == 1 and not config.model.dropout and split.answers is None
-        self.halves = cpu and alone and np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5
+        narrow = np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5 if alone else False
+        self.halves = cpu and narrow and length == "long"
         passes = np.ceil(counts / self.rows).mean()
         tokens = members * passes * self.rows * self.width
         room = FEED_TOKENS if cpu else min(FEED_TOKENS * 4 * members, ACCELERATOR_FEED_TOKENS)

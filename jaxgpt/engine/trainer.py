@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxgpt.accel import machine, memory
 from jaxgpt.accel.placement import Layout
-from jaxgpt.accel.programs import Program, Tuning
+from jaxgpt.accel.programs import Length, Program, Tuning, length_of
 from jaxgpt.config import Config
 from jaxgpt.data.batches import row_width
 from jaxgpt.data.dataset import Dataset
@@ -48,6 +48,17 @@ def check_measurable(config: Config, dataset: Dataset) -> None:
         raise UserError("train.target needs a validation split; raise data.valid")
 
 
+def row_tokens(config: Config, dataset: Dataset) -> int:
+    """The positions that a whole run computes, if no lines are packed together."""
+    return config.train.steps * config.train.batch * row_width(dataset.train, config.model.context)
+
+
+def run_length(config: Config, dataset: Dataset) -> Length:
+    if config.optim.schedule in ("constant", "wsd"):  # It must round as a longer run would.
+        return "long"
+    return length_of(count_parameters(config.model), row_tokens(config, dataset))
+
+
 class Trainer:
     """Trains one run, or a cohort of runs that differ only in their seed and their numbers."""
 
@@ -56,9 +67,9 @@ class Trainer:
         configs: Sequence[Config],
         dataset: Dataset,
         layout: Layout | None = None,
-        alone: bool = False,
+        length: Length = "long",
     ) -> None:
-        """A run is `alone` if no study's other runs will share its compiled step."""
+        """`length` is that of all the work that the compiled step is to do."""
         # The member with the most dropout stands for all, since it needs the most.
         self.config = config = resolved(max(configs, key=lambda member: member.model.dropout))
         self.data = config.data, dataset.digest
@@ -71,18 +82,17 @@ class Trainer:
         # First a lower bound, because laying out an absurd batch would itself exhaust memory.
         width, devices = row_width(dataset.train, config.model.context), layout.devices
         memory.check_fits(memory.needed_bytes(config, 1, width, devices))
-        self.feeder = feeder = Feeder(config, dataset, len(configs), devices)
+        self.feeder = feeder = Feeder(config, dataset, len(configs), devices, length)
         self.flops_per_token = flops_per_token(self.model, feeder.width)
         self.tuning = layout.tuning(self.model, self.parameters, feeder.rows * width, self.cohort)
-        self.tuning = self.tuning.for_dtype(config.train.dtype)
-        # A run that can be made longer must round as the longer one would.
-        if alone and config.optim.schedule not in ("constant", "wsd"):
-            tokens = config.train.steps * config.train.batch * width
-            self.tuning = self.tuning.for_work(self.parameters, tokens)
+        self.tuning = self.tuning.for_dtype(config.train.dtype).for_length(length)
         # A single run counts right tokens anyway, so that `eval` finds its program compiled.
         accuracy = bool(config.scores) or not self.cohort
         dtype = "float32" if machine.platform() == "cpu" else config.train.dtype
-        self.validate = Evaluator(dataset.valid, self.model, layout, accuracy=accuracy, dtype=dtype)
+        once = not (self.cohort or config.train.eval_every or config.train.target)
+        self.validate = Evaluator(
+            dataset.valid, self.model, layout, accuracy=accuracy, dtype=dtype, once=once
+        )
         check_measurable(config, dataset)
         self.keeps_best = config.train.keep == "best" and dataset.valid.targets > 0
         every = config.train.eval_interval
@@ -121,7 +131,7 @@ class Trainer:
 
     def fresh(self, recipe: Recipe, params: Params | None = None) -> State:
         params = jax.device_get(params) if self.layout.mesh else params
-        tuning = Tuning().for_work(self.parameters, len(self.seeds) * DRAWING_TOKENS)
+        tuning = Tuning().for_length(length_of(self.parameters, len(self.seeds) * DRAWING_TOKENS))
         return Program(start, tuning)(recipe, params, layout=self.layout)
 
     def begin(self, params: Params | None = None) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from jaxgpt.accel.programs import Program, Tuning
+from jaxgpt.accel.programs import Program, Tuning, length_of
 from jaxgpt.config import Model
 from jaxgpt.data.tokenizers import Tokenizer
 from jaxgpt.errors import UserError
@@ -81,7 +81,7 @@ def inspect_ids(run: Run, prompt: Sequence[int]) -> Inspection:
     check_ids(ids, model)
     T = len(ids)
     size = min(model.context, max(SHORTEST_PASS, round_up(T)))
-    program = Program(log_probs_and_attention, Tuning().for_work(run.parameters, size))
+    program = Program(log_probs_and_attention, Tuning().for_length(length_of(run.parameters, size)))
     outputs = program(run.params, np.pad(ids, (0, size - T)), model)
     log_probs, attention = jax.device_get(outputs)
     if np.isnan(log_probs[:T]).any():

@@ -59,7 +59,7 @@ def score(
     # A text that fills only part of a long context gets a row of about its own length.
     width = max(round_up(split.targets, bits=3), MIN_ROW) if split.boundaries is None else 0
     width *= width < config.model.context
-    scores = Evaluator(split, config.model, layout, width)(layout.put_weights(params))
+    scores = Evaluator(split, config.model, layout, width, once=True)(layout.put_weights(params))
     means = {name: float(value) for name, value in scores.items()}
     found = Evaluation(means["loss"], split.bits_per_byte(means["loss"]), split.targets)
     found.accuracy, found.exact_match = means["accuracy"], means.get("exact_match")

@@ -21,7 +21,7 @@ from jaxgpt.data.objects import PythonData, as_files
 from jaxgpt.data.reading import FROM_PYTHON
 from jaxgpt.engine.budget import for_dataset, step_flops
 from jaxgpt.engine.leaks import check_for_leaks
-from jaxgpt.engine.trainer import Trainer
+from jaxgpt.engine.trainer import Trainer, run_length
 from jaxgpt.errors import UserError, exhaustion_explained
 from jaxgpt.model.specs import Params
 from jaxgpt.parts import resolved, with_options
@@ -108,7 +108,7 @@ def train(
     Shape.of(dataset.test, config.model.context)  # Its examples must fit too.
     computed = resolved(config)
     layout = Layout.of(config.train, computed.model, dataset.train)
-    trainer = Trainer([computed], dataset, layout, alone=True)
+    trainer = Trainer([computed], dataset, layout, run_length(computed, dataset))
     check_for_leaks(trainer)
     origin |= {"data_hash": dataset.digest, "step_flops": step_flops(config, dataset)}
     origin |= check_longer(parent, config, dataset.digest) if parent else {}

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxgpt.accel import machine
 from jaxgpt.accel.machine import core_count
-from jaxgpt.accel.programs import Program, Tuning
+from jaxgpt.accel.programs import Length, Program, Tuning, length_of
 from jaxgpt.config import Model, Sample
 from jaxgpt.data.draws import random_uniform
 from jaxgpt.errors import UserError
@@ -41,7 +41,9 @@ LONG_PROMPT = 1024
 PREFILL_WEIGHTS = 2**24
 # Parameters × tokens that take no noticeable time. Rows within this are free, so that small
 # models need few programs for all counts.
-FREE_WORK = 2**23
+FREE_WORK, FREE_ROWS = 2**23, 32
+# A notebook or a service samples again and again, so only the very smallest calls go unoptimised.
+USUAL_CALLS = 16
 # Up to this size, a core that takes its own rows is faster than one that shares each kernel.
 SMALL_MODEL = 2**22
 
@@ -123,7 +125,7 @@ def padded(length: int) -> int:
 
 def groups(rows: NDArray, most: int, work: int) -> NDArray:
     """Row numbers in groups of one size, for rows of so much `work`. The last is filled with -1."""
-    least = 32 if 32 * work <= FREE_WORK else 1
+    least = FREE_ROWS if FREE_ROWS * work <= FREE_WORK else 1
     size = least if least > 1 and len(rows) <= 8 * least else round_up(len(rows), bits=3)
     size = max(min(size, most), 1)
     return np.append(rows, np.full(-len(rows) % size, -1)).reshape(-1, size)
@@ -188,8 +190,11 @@ class Writer:
         heads = np.zeros((len(self.prompt), size), np.int32)
         heads[:, :known] = self.prompt[:, :-1]
 
+        tokens = USUAL_CALLS * max(len(self.done), FREE_ROWS) * span
+        effort: Length = "brief" if length_of(self.parameters, tokens) == "brief" else "long"
+
         def write(rows: NDArray, busy: bool) -> None:
-            tuning = Tuning.of(model, self.parameters, len(rows), busy)
+            tuning = Tuning.of(model, self.parameters, len(rows), busy).for_length(effort)
             advance = Program(write_cached, tuning, donated=(2,))
             head = None if not known else heads if shared else heads[rows]
             caches = Program(prefill, Tuning())(self.params, model, head, rows=len(rows), span=span)
@@ -217,7 +222,9 @@ class Writer:
         context = self.model.context
         work = self.parameters * context
         together = (
-            machine.platform() == "cpu" and 32 * work > FREE_WORK and self.parameters <= SMALL_MODEL
+            machine.platform() == "cpu"
+            and FREE_ROWS * work > FREE_WORK
+            and self.parameters <= SMALL_MODEL
         )
 
         def write(at: int, rows: NDArray, busy: bool) -> None:

@@ -137,7 +137,9 @@ class CohortFolder:
         return jax.device_put(jax.tree.map(lambda x: x[members], self.weights()))
 
     def driver(self, rehearsals: replay.Rehearsals) -> Driver:
-        trainer = Trainer(self.cohort.configs(self.resolved), self.dataset)
+        trainer = Trainer(
+            self.cohort.configs(self.resolved), self.dataset, length=self.cohort.length
+        )
         steps, valid_steps = trainer.config.train.steps, trainer.scheduled_evaluations()
         history = CurvesFile(self.path, self.cohort.size, steps, valid_steps)
         return Driver(trainer, self.checkpoints, history, rehearsals)

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jax
@@ -14,9 +14,11 @@ from msgspec.structs import replace
 
 from jaxgpt.accel.memory import available_bytes, needed_bytes
 from jaxgpt.accel.placement import Capacity
+from jaxgpt.accel.programs import Length, length_of
 from jaxgpt.config import Config, Optim, flatten
 from jaxgpt.data.batches import row_width
 from jaxgpt.data.dataset import Dataset
+from jaxgpt.engine.trainer import row_tokens
 from jaxgpt.errors import UserError
 from jaxgpt.parts import numbers_of, with_numbers
 from jaxgpt.runs.directory import damage_named
@@ -50,6 +52,8 @@ class Cohort(Struct, frozen=True):
     """Whether other code trained it, when it was last asked for."""
     origin: dict[str, str] = {}
     """Of fine-tunes: the path and the hash of their starting run, as in a run's manifest."""
+    length: Length = "long"
+    """Of the work that it was planned with. It decides the compiling, and so the rounding."""
 
     def configs(self, base: Config | None = None) -> list[Config]:
         """Each member's seed and numbers, in the cohort's config or a `base` of its structure."""
@@ -74,7 +78,7 @@ class Cohort(Struct, frozen=True):
         """Equal for cohorts that run one compiled step."""
         config, train = self.config, self.config.train
         dropout = any(member.numbers["model.dropout"] for member in self.members)
-        shape = (self.size, self.data_hash, train.batch, train.accumulate, dropout)
+        shape = (self.size, self.length, self.data_hash, train.batch, train.accumulate, dropout)
         return (
             jax.tree.structure((config.model, config.optim)),
             train.dtype,
@@ -164,12 +168,11 @@ def extend_plan(
         return replace(cohort, config=job.config, origin=job.origin) if job else cohort
 
     extended = list(map(updated, plan))
+    length = "long" if steady else study_length(plan, groups.values())
     for structure, group in groups.items():
         earlier = [cohort.size for cohort in plan if cohort.structure == structure]
-        limit, workers = (
-            max_cohort_size(group[0], capacity),
-            math.ceil(capacity.workers / len(groups)),
-        )
+        limit = max_cohort_size(group[0], capacity)
+        workers = math.ceil(capacity.workers / len(groups))
         size = math.gcd(steady, min(steady, limit)) or cohort_size(group, earlier, workers, limit)
         group.sort(key=lambda job: job.config.seed)  # Members with one seed share their batches.
         for first in range(0, len(group), size):
@@ -177,8 +180,19 @@ def extend_plan(
             name = name_of([own.run for own in members], size)
             job = group[0]
             cohort = Cohort(name, structure, job.dataset.digest, job.config, members, size)
-            extended.append(replace(cohort, origin=job.origin))
+            extended.append(replace(cohort, origin=job.origin, length=length))
     return extended
+
+
+def study_length(plan: list[Cohort], groups: Iterable[list[Job]]) -> Length:
+    """One for all new cohorts, and for later ones where it can be, so that they share programs."""
+    tokens: collections.Counter[tuple[object, int]] = collections.Counter()
+    for group in groups:
+        job = group[0]
+        model = jax.tree.structure(job.config.model), job.parameters
+        tokens[model] += len(group) * row_tokens(job.config, job.dataset)
+    lengths = [length_of(parameters, count) for (_, parameters), count in tokens.items()]
+    return "long" if "long" in (*lengths, *(cohort.length for cohort in plan)) else "short"
 
 
 def max_cohort_size(job: Job, capacity: Capacity) -> int:

@@ -53,7 +53,9 @@ def train_cohorts(
     def work(folder: CohortFolder) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(idle.put, device := idle.get())
-            for name, value in (options | {"default_device": device}).items():
+            # Naming the only device would keep the main thread from using the workers' programs.
+            place = {"default_device": device} if len(capacity.devices) > 1 else {}
+            for name, value in (options | place).items():
                 stack.enter_context(getattr(jax, name)(value))
             if not signals:
                 folder.train(signals, bar.update, rehearsals)

@@ -28,8 +28,8 @@ def configure(mode="lines", **changes):
     return jaxgpt.override(config, changes)
 
 
-def stretches(config):
-    trainer = Trainer([config], jaxgpt.load_dataset(config.data))
+def stretches(config, length="long"):
+    trainer = Trainer([config], jaxgpt.load_dataset(config.data), length=length)
     trainer.begin()
     losses = np.concatenate(
         [stretch.metrics["loss"][0] for stretch in trainer.run(config.train.steps)]
@@ -52,6 +52,15 @@ def test_accumulation_changes_only_rounding(mode, dropout):
     whole = configure(mode, model={"dropout": dropout})
     parts = jaxgpt.override(whole, {"train.accumulate": 4})
     chex.assert_trees_all_close(stretches(parts), stretches(whole), atol=2e-5)
+
+
+def test_compiling_for_short_work_changes_only_rounding():
+    config = configure(model={"context": 16}, train={"batch": 1})
+    dataset = jaxgpt.load_dataset(config.data)
+    short, long = (Trainer([config], dataset, length=length) for length in ("short", "long"))
+    assert (short.tuning.inlined, short.feeder.halves) == ("sums", False)
+    assert (long.tuning.inlined, long.feeder.halves) == ("products", True)
+    chex.assert_trees_all_close(stretches(config, "short"), stretches(config), atol=2e-5)
 
 
 def test_new_numbers_compile_nothing(caplog):

@@ -12,10 +12,12 @@ import pytest
 
 import jaxgpt
 from jaxgpt import UserError
+from jaxgpt.accel import programs
 from jaxgpt.engine.trainer import Trainer
 from jaxgpt.storage.files import FORMAT
 from jaxgpt.studies.cohort import CohortFolder
 from jaxgpt.studies.design import read_design
+from jaxgpt.studies.plan import read_plan
 
 RATES = {"optim.lr": [0.003, 0.01]}
 
@@ -307,3 +309,13 @@ def test_json_of_another_shape_is_named(sweep, name):
     next(Path("study").rglob(name)).write_text("[7]")
     with pytest.raises(UserError, match=f"{name} is damaged"):
         sweep()
+
+
+def test_a_study_is_compiled_for_all_its_work_and_later_runs_follow(sweep, monkeypatch):
+    def lengths(seeds):
+        sweep(seeds=seeds)
+        return [cohort.length for cohort in read_plan(Path("study"))][-1]
+
+    one_run = 40 * 16 * (4192 + programs.TOKEN_WORK)
+    monkeypatch.setattr(programs, "SHORT_WORK", 3 * one_run)
+    assert [lengths(seeds) for seeds in (2, 10, 11)] == ["short", "long", "long"]
