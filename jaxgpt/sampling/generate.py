@@ -184,8 +184,9 @@ class Writer:
     def write_groups(self, chosen: NDArray, length: int, span: int) -> None:
         model, known = self.model, self.prompt.shape[1] - 1
         shared = len(self.prompt) == 1
-        # A small model pads a lone prompt generously, so that one program serves most lengths.
-        least = 64 if shared and self.parameters <= SMALL_MODEL else 16 if shared else 8
+        # A small model pads its prompts generously, so that one program serves most lengths.
+        lone, each = (64, 16) if self.parameters <= SMALL_MODEL else (16, 8)
+        least = lone if shared else each
         size = min(span, max(least, padded(known)))
         heads = np.zeros((len(self.prompt), size), np.int32)
         heads[:, :known] = self.prompt[:, :-1]
