@@ -22,6 +22,8 @@ Arrays = dict[str, Any]
 
 # orbax numbers its operations globally, so those of two threads trip over each other.
 ORBAX_LOCK = threading.Lock()
+# NumPy parses a header with `ast`, which before Python 3.11.8 fails in two threads at once.
+NUMPY_LOCK = threading.Lock()
 
 
 class Store(NamedTuple):
@@ -87,7 +89,7 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 
 def read_arrays(path: Path, wanted: Callable[[str], bool] = bool) -> dict[str, NDArray]:
     try:
-        with path.with_suffix(".npz").open("rb") as file:
+        with NUMPY_LOCK, path.with_suffix(".npz").open("rb") as file:
             stored = np.load(file, allow_pickle=False)
             return {name: stored[name] for name in stored if wanted(name)}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:

@@ -1,12 +1,17 @@
+import ast
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 import jaxgpt
 from jaxgpt.engine.progress import Progress
 from jaxgpt.runs.store import staged, store_run
+from jaxgpt.storage.arrays import read_arrays, write_arrays
 
 CONFIG = jaxgpt.preset("microgpt", {"train.steps": 20})
 
@@ -63,3 +68,20 @@ def test_an_interrupted_write_leaves_nothing():
         draft.write_text("half")
         raise KeyboardInterrupt
     assert not list(Path().iterdir())
+
+
+def test_threads_never_parse_the_headers_of_arrays_at_the_same_time(monkeypatch):
+    """Early releases of Python 3.11 would now and then raise a SystemError."""
+    parse, events = ast.literal_eval, []
+
+    def slowly(text):
+        events.append("enter")
+        time.sleep(0.02)
+        events.append("leave")
+        return parse(text)
+
+    write_arrays(Path("arrays"), {"a": np.ones(3)})
+    monkeypatch.setattr(ast, "literal_eval", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(read_arrays, [Path("arrays")] * 4))
+    assert events == ["enter", "leave"] * 4
