@@ -1,4 +1,4 @@
-"""Serving a run: HTTP in a thread, and training in the caller's, where it hears Ctrl-C."""
+"""Serving a run: HTTP in a thread, and training in the caller's, which handles Ctrl-C."""
 
 import functools
 import logging

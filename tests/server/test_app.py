@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import chex
+import httpx
 import pytest
 
 import jaxgpt
@@ -61,7 +62,10 @@ def test_ctrl_c_answers_open_requests_without_a_traceback(launch):
         connection.request("POST", "/train", b"", {"Content-Length": len(body)} | JSON)
     client.get("/status").raise_for_status()
     process.send_signal(signal.SIGINT)
-    time.sleep(0.5)
+    with pytest.raises(httpx.TransportError):  # Wait until it takes no new requests.
+        for _ in range(3000):
+            client.get("/status")
+            time.sleep(0.01)
     late.send(body)
     for connection in (late, stalled):
         with contextlib.closing(connection), connection.getresponse() as response:
