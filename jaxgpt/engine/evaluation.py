@@ -79,7 +79,7 @@ class Evaluator:
         dtype: str = "float32",
         once: bool = False,
     ) -> None:
-        """Answers always get `accuracy` and `exact_match`. It may be meant to be called `once`."""
+        """Answers always get `accuracy` and `exact_match`. One used only `once` compiles less."""
         self.split, self.model, self.layout = split, pinned(model), layout or Layout()
         self.dtype = dtype
         self.targets, self.parameters = split.targets, count_parameters(self.model)

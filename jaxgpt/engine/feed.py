@@ -61,8 +61,8 @@ class Feeder:
         # An accelerator would have to tell the host which branch to take, and for short work the
         # second branch takes longer to compile than it saves.
         alone = config.train.batch == 1 and not config.model.dropout and split.answers is None
-        narrow = np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5 if alone else False
-        self.halves = cpu and narrow and length == "long"
+        may_halve = cpu and alone and length == "long"
+        self.halves = may_halve and np.mean(trial.targets[:, self.width // 2] == PADDING) > 0.5
         passes = np.ceil(counts / self.rows).mean()
         tokens = members * passes * self.rows * self.width
         room = FEED_TOKENS if cpu else min(FEED_TOKENS * 4 * members, ACCELERATOR_FEED_TOKENS)
