@@ -59,7 +59,7 @@ def parts(
         "gpt2-pytorch": (
             150,
             [sys.executable, "-c", PEER, json.dumps(gpt2)],
-            {"PYTHONPATH": str(HERE)},
+            {"PYTHONPATH": os.pathsep.join([str(HERE), *sys.path])},
         ),
     }
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxgpt.accel import machine
+from jaxgpt.accel.cudnn import dot_product_attention
 from jaxgpt.accel.programs import Program, Tuning
 
 LONG_ROW = 256
@@ -49,7 +50,7 @@ def is_softmax(rule: Attention, shape: tuple[int, ...], dropout: bool = False) -
 
     def agrees(q: Array, k: Array, v: Array) -> Array:
         own = rule(q, k, v, jnp.tri(length, dtype=bool)[None, None], **options)
-        plain = cudnn(q, k, v, None, options.get("drop"), implementation="xla")
+        plain = cudnn(q, k, v, None, options.get("drop"), attend=jax.nn.dot_product_attention)
         return jnp.allclose(own, plain, atol=1e-3)
 
     with jax.core.eval_context(), jax.default_matmul_precision("float32"):
@@ -82,8 +83,9 @@ def compiles(shape: tuple[int, ...], packed: bool, dropout: bool) -> bool:
     """cuDNN refuses some cases, depending on its version, on the card's and on JAX's."""
 
     def gradient(qkv: list[Array], mask: Array | None) -> list[Array]:
-        drop = every_third if dropout else None
-        return jax.grad(lambda qkv: cudnn(qkv[0], qkv[1], qkv[2], mask, drop).sum())(qkv)
+        layer = functools.partial(cudnn, mask=mask, drop=every_third if dropout else None)
+        # Two layers, since XLA treats a repeated call differently.
+        return jax.grad(lambda qkv: layer(layer(*qkv), *qkv[1:]).sum())(qkv)
 
     B, _, T, _ = shape
     mask = jax.ShapeDtypeStruct((B, 1, T, T), bool) if packed else None
@@ -91,7 +93,7 @@ def compiles(shape: tuple[int, ...], packed: bool, dropout: bool) -> bool:
         with jax.core.eval_context():
             qkv = [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * 3
             Program(gradient, Tuning()).lower(qkv, mask).compile()
-    except (RuntimeError, ValueError) as error:
+    except Exception as error:  # XLA and JAX refuse with errors of many kinds.
         cause = str(error).partition("\n")[0]
         logging.getLogger("jaxgpt").info("Training without fused attention (%s).", cause)
         return False
@@ -104,9 +106,9 @@ def cudnn(
     v: Array,
     mask: Array | None,
     drop: Callable[[Array], Array] | None = None,
-    implementation: Literal["cudnn", "xla"] = "cudnn",
+    attend: Attention = dot_product_attention,
 ) -> Array:
-    """NVIDIA's kernel. With "xla", JAX computes the same without it."""
+    """NVIDIA's kernel. JAX's own `attend` computes the same without it."""
     length, scale = q.shape[2], jnp.float32(1)
     if drop:
         # cuDNN's own dropout takes no key, so a resumed run would differ. Instead, a dropped
@@ -120,9 +122,7 @@ def cudnn(
         # Under vmap, JAX takes a mask only if each member and each head has its own, as in `q`.
         mask &= ~jnp.isnan(q[..., :1])
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    mixed = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, is_causal=not drop, implementation=implementation
-    )
+    mixed = attend(q, k, v, mask=mask, is_causal=not drop)
     return (scale * mixed.swapaxes(1, 2)).astype(v.dtype)
 
 

@@ -76,6 +76,11 @@ def length_of(parameters: int, tokens: float) -> Length:
     return "short" if work > BRIEF_WORK else "brief"
 
 
+def repeats_exactly() -> bool:
+    """Whether GPU programs are still compiled as ON_GPU asks."""
+    return "xla_gpu_exclude_nondeterministic_ops=false" not in os.environ.get("XLA_FLAGS", "")
+
+
 class Tuning(NamedTuple):
     """How a program is compiled."""
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgpt
-from jaxgpt.accel import attention, kernels, machine, placement
+from jaxgpt.accel import attention, cudnn, kernels, machine, placement
 from jaxgpt.accel.programs import Program, Tuning
 from jaxgpt.engine import replay
 from jaxgpt.engine.evaluation import Evaluator
@@ -57,7 +57,7 @@ def test_the_fused_attention_call_equals_the_plain_path(case, patch, dropout):
 
     def kernel(q, *rest, **options):
         shapes.append(q.shape)
-        return attention.cudnn(q, *rest, **options, implementation="xla")
+        return attention.cudnn(q, *rest, **options, attend=jax.nn.dot_product_attention)
 
     patch(machine, "platform", lambda: "gpu")
     patch(attention, "fused_kernel", lambda *_: kernel)
@@ -78,6 +78,23 @@ def test_the_tpu_kernel_equals_the_plain_path_when_interpreted(packed):
     kernel = functools.partial(attention.splash, interpret=True)
     fused = jax.jit(lambda: outputs(kernel, mask if packed else None))()
     np.testing.assert_allclose(fused, outputs(softmax_attention, mask), atol=1e-4)
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_only_our_cudnn_gradients_are_marked_as_repeatable(patch, monkeypatch, repeatable):
+    """XLA fails on a second layer whose mark differs from how the program is compiled."""
+    patch(cudnn.library(), "check_cudnn_version", lambda: 91200)
+    patch(cudnn.library(), "check_compute_capability", lambda wanted: float(wanted) <= 9)
+    if not repeatable:
+        monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=false")
+
+    def marks(attend):
+        pullback = jax.jit(jax.grad(lambda x: attend(x, x, x, mask=None, is_causal=True).sum()))
+        traced = pullback.trace(jax.ShapeDtypeStruct((2, 16, 2, 16), jnp.bfloat16))
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count("force_deterministic")
+
+    assert marks(cudnn.dot_product_attention) == repeatable
+    assert marks(functools.partial(jax.nn.dot_product_attention, implementation="cudnn")) == 0
 
 
 def test_attention_goes_without_a_kernel_that_is_refused(patch, caplog):

@@ -46,7 +46,7 @@ def test_float32_is_float32():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_resumed_run_repeats_an_unbroken_one_exactly(dtype):
-    config = jaxgpt.preset("makemore", model={"layers": 1}, train={"steps": 50, "dtype": dtype})
+    config = jaxgpt.preset("makemore", model={"layers": 2}, train={"steps": 50, "dtype": dtype})
     whole = jaxgpt.train(config, "whole")
     jax.clear_caches()
     jaxgpt.train(config, "parts", stop_at=20)
