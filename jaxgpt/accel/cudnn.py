@@ -22,13 +22,13 @@ def library() -> Any:
 
     plain = module.create_dot_product_attention_backend_config
 
-    def marked(*args: Any, is_bwd: bool, **options: Any) -> str:
-        config = json.loads(plain(*args, is_bwd=is_bwd, **options))
-        if is_bwd and (call := config["cudnn_fmha_backend_config"])["seed"] == MARK:
+    def marked(*args: Any, **options: Any) -> str:
+        config = json.loads(plain(*args, **options))
+        if options["is_bwd"] and (call := config["cudnn_fmha_backend_config"])["seed"] == MARK:
             call["force_deterministic"] = True
         return json.dumps(config)
 
-    module.create_dot_product_attention_backend_config = marked  # type: ignore[assignment]
+    module.create_dot_product_attention_backend_config = marked
     return module
 
 
