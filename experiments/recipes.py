@@ -18,7 +18,8 @@ PUBLISHED = {"lines": "makemore", "stream": "nanogpt-cpu"}
 def row(file: Path, scratch: Path) -> list[str]:
     config = jaxgpt.configure(file)
     recipe, rate = "lines" if config.data.mode == "lines" else "text", config.optim.lr
-    data = {"data.path": str(file), "data.valid": 0.05, "data.test": 0.05}
+    # nanoGPT's preset has a split of its own, and both set-ups must be scored on the same text.
+    data = {"data.path": str(file), "data.split": "content", "data.valid": 0.05, "data.test": 0.05}
     arms = {"recipe": {}, "half": {"optim.lr": rate / 2}, "twice": {"optim.lr": 2 * rate}}
     study = jaxgpt.compare(
         preset=recipe, set=data, arms=arms, seeds=4, out=scratch / "study", report=False
