@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ def connect():
 def launch():
     """Start `jaxgpt serve` on a free loopback port. Gives the process and a client."""
     started = []
+    # A shell's background job ignores Ctrl-C, and the server would inherit that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def launch(*flags):
         command = [sys.executable, "-m", "jaxgpt", "serve", "run", "--port=0", "--json", *flags]
@@ -45,6 +48,7 @@ def launch():
         return process, client
 
     yield launch
+    signal.signal(signal.SIGINT, inherited)
     for process, client in started:
         client.close()
         with process:
